@@ -1,0 +1,1 @@
+//! The frozen C tables between opdock and its plugins.

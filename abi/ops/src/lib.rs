@@ -1,0 +1,1 @@
+//! The dtypes, block formats and ops of opdock.

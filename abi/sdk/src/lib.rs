@@ -1,0 +1,1 @@
+//! Write an opdock plugin in safe Rust.

@@ -1,0 +1,1 @@
+//! The CPU plugin of opdock.

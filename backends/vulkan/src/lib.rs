@@ -1,0 +1,1 @@
+//! The Vulkan plugin of opdock.

@@ -1,0 +1,1 @@
+//! The plugins that ship inside opdock, as bytes.

@@ -1,0 +1,2 @@
+//! The opdock command.
+fn main() {}

@@ -1,0 +1,1 @@
+//! Embeds a dependency's dynamic library in a Rust program.

@@ -1,0 +1,1 @@
+//! Runs tensor graphs on backend plugins that it loads at run time.

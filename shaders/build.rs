@@ -1,0 +1,2 @@
+//! Compiles the GLSL to SPIR-V.
+fn main() {}

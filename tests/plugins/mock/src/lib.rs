@@ -1,0 +1,1 @@
+//! A plugin whose devices the tests describe.
