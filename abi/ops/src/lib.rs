@@ -1,1 +1,23 @@
-//! The dtypes, block formats and ops of opdock.
+//! The vocabulary that the host and its plugins share: dtypes, block formats and ops.
+//!
+//! Each op is declared once, in `catalog.rs`. That declaration yields its [`Schema`], the typed
+//! view [`Op`] that plugins match on, its shape rule, its method in [`Build`] and its line in
+//! the [`manual`].
+#![forbid(unsafe_code)]
+
+mod attr;
+pub mod blocks;
+mod catalog;
+mod declare;
+mod dtype;
+mod manual;
+mod rules;
+mod schema;
+mod shape;
+
+pub use attr::{Attr, AttrKind, Attrs, PoolMode, RopePairs, UpscaleMode};
+pub use catalog::{Binary, Build, Op, SCHEMAS, Unary};
+pub use dtype::DType;
+pub use manual::manual;
+pub use schema::{AttrSchema, InputSchema, OpError, Schema, Update, nearest};
+pub use shape::{MAX_RANK, TensorType, axis_index, slice_range};

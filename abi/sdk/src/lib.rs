@@ -1,1 +1,30 @@
 //! Write an opdock plugin in safe Rust.
+//!
+//! Implement [`Plugin`] and [`Device`], and [`export!`] them from a `cdylib`. Add [`Prepare`] to
+//! fuse nodes and to get scratch, and [`PackWeights`] to keep constants in a layout of your own.
+//! The SDK catches panics, and forwards `tracing` events to the host's log.
+
+#[cfg(not(all(target_pointer_width = "64", target_endian = "little")))]
+compile_error!("opdock needs a 64-bit, little-endian target");
+
+mod error;
+#[doc(hidden)]
+pub mod export;
+mod fusion;
+mod graph;
+mod info;
+mod options;
+mod plugin;
+#[doc(hidden)]
+pub mod wire;
+
+pub use error::{Cancel, Error, ErrorKind, Refusal, Result};
+pub use fusion::{Dataflow, Fusion, Matcher};
+pub use graph::{Group, Node, Role, Scratch, Subgraph, Tensor};
+pub use info::{BufferInfo, DeviceInfo, DeviceKind, Heap, HostImport, Precision, Usage};
+pub use opdock_abi as abi;
+pub use opdock_abi::Buffer as BufferId;
+pub use opdock_ops as ops;
+pub use opdock_ops::{Binary, DType, Op, TensorType, Unary};
+pub use options::{OptionInfo, Options};
+pub use plugin::{Buffers, Device, PackWeights, Packing, Plugin, Prepare};

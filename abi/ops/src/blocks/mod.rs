@@ -1,0 +1,1 @@
+//! Reference codecs for the block formats.

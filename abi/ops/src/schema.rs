@@ -1,0 +1,126 @@
+//! An op's signature as data, for the code that meets ops by name.
+
+use crate::{Attr, AttrKind, Attrs, SCHEMAS};
+
+/// Why a node, a type or a name is not valid.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct OpError(String);
+
+impl OpError {
+    /// An error with this message.
+    pub fn new(message: impl Into<String>) -> Self {
+        Self(message.into())
+    }
+}
+
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)*) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::OpError::new(format!($($message)*)));
+        }
+    };
+}
+pub(crate) use ensure;
+
+/// The declaration of an op.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Schema {
+    /// The name under which it crosses the ABI.
+    pub name: &'static str,
+    /// Its section of the manual.
+    pub family: &'static str,
+    /// What it computes, in Markdown.
+    pub meaning: &'static str,
+    /// Its inputs, in order.
+    pub inputs: &'static [InputSchema],
+    /// Its attributes.
+    pub attrs: &'static [AttrSchema],
+    /// The results that overwrite an input.
+    pub updates: &'static [Update],
+}
+
+/// One input of an op.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct InputSchema {
+    /// What the manual and the errors call it.
+    pub name: &'static str,
+    /// Whether it may be left out.
+    pub optional: bool,
+}
+
+/// One attribute of an op.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct AttrSchema {
+    /// Its name.
+    pub name: &'static str,
+    /// What it accepts.
+    pub kind: AttrKind,
+    /// Whether it must be given.
+    pub required: bool,
+    /// Its default, where that is a fixed value.
+    pub default: fn() -> Option<Attr>,
+}
+
+/// A result that is a new version of an input, in the same memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Update {
+    /// The index of the input.
+    pub input: usize,
+    /// The index of the result.
+    pub result: usize,
+}
+
+impl Schema {
+    /// The op with this name; else an error that suggests the nearest one.
+    pub fn find(name: &str) -> Result<&'static Schema, OpError> {
+        SCHEMAS.iter().find(|schema| schema.name == name).ok_or_else(|| {
+            let names = SCHEMAS.iter().map(|schema| schema.name);
+            OpError::new(format!("unknown op {name:?}{}", suggestion(name, names)))
+        })
+    }
+
+    /// Whether the host does this op with strides alone, so that no plugin sees it.
+    pub fn is_view(&self) -> bool {
+        self.family == "views"
+    }
+
+    /// Refuses surplus inputs and unknown attributes.
+    pub(crate) fn admit(&self, inputs: usize, attrs: &Attrs) -> Result<(), OpError> {
+        ensure!(
+            inputs <= self.inputs.len(),
+            "got {inputs} inputs, but it takes {}",
+            listing(self.inputs.iter().map(|input| input.name))
+        );
+        let known = || self.attrs.iter().map(|attr| attr.name);
+        for (name, _) in attrs.iter() {
+            ensure!(
+                known().any(|known| known == name),
+                "unknown attribute {name:?}; it takes {}",
+                listing(known())
+            );
+        }
+        Ok(())
+    }
+}
+
+fn listing<'a>(names: impl Iterator<Item = &'a str>) -> String {
+    let names: Vec<_> = names.collect();
+    if names.is_empty() { "none".to_owned() } else { format!("`{}`", names.join("`, `")) }
+}
+
+/// The candidate that is spelt most like `name`, if any is close.
+pub fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let name: String = name.chars().take(64).flat_map(char::to_lowercase).collect();
+    let likeness = |candidate: &str| strsim::normalized_damerau_levenshtein(&name, candidate);
+    let best = candidates.into_iter().min_by(|a, b| likeness(b).total_cmp(&likeness(a)))?;
+    (likeness(best) > 0.3).then_some(best)
+}
+
+pub(crate) fn suggestion<'a>(name: &str, candidates: impl Iterator<Item = &'a str>) -> String {
+    nearest(name, candidates).map_or_else(String::new, |best| format!("; did you mean `{best}`?"))
+}

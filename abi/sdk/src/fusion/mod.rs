@@ -1,0 +1,34 @@
+//! Finding patterns in a subgraph, and fusing them without breaking its order.
+
+mod dataflow;
+mod matcher;
+
+pub use dataflow::Dataflow;
+pub use matcher::Matcher;
+
+/// One or more nodes that run as one step, which may be several kernels. Nothing that the step
+/// touches shares memory with anything else that it touches.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Fusion {
+    /// Indices into the prepared nodes, in the order in which `compile` should get them. A node
+    /// comes after those that it depends on.
+    pub nodes: Vec<usize>,
+    /// Comes back in [`Group::tag`](crate::Group::tag).
+    pub tag: u32,
+    /// What the plan calls it; may be empty.
+    pub label: String,
+    /// Bytes of scratch that it needs.
+    pub scratch: usize,
+    /// Storages that it never writes out, which then get no memory. Each must be
+    /// [internal](Dataflow::is_internal) to it.
+    pub elided: Vec<u32>,
+    /// Bytes that it may touch past the end of any storage that is not a constant or state.
+    pub padding: usize,
+}
+
+impl Fusion {
+    /// A group of these nodes that needs nothing more.
+    pub fn new(nodes: impl Into<Vec<usize>>, tag: u32) -> Self {
+        Self { nodes: nodes.into(), tag, ..Self::default() }
+    }
+}
