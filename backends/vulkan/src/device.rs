@@ -1,0 +1,133 @@
+//! An open device, as the SDK sees it.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use opdock_sdk::{
+    Buffers, Cancel, Device, Fusion, Node, PackWeights, Packing, Prepare, Result, Subgraph, Tensor,
+    Usage,
+};
+
+use crate::dispatch::{Kernel, Selection};
+use crate::driver::adapter::{Adapter, Caps};
+use crate::driver::gpu::Gpu;
+use crate::driver::memory::{Buffer, Home};
+use crate::driver::pipeline::Pipelines;
+use crate::driver::queue::Queue;
+use crate::executable::Executable;
+use crate::settings::Settings;
+use crate::{fuse, pack, select};
+
+/// Inputs and outputs up to this size, such as one token's logits, cross the bus with no copy
+/// command, so that a decode step is one submission. Larger ones stay in the device's memory.
+const MAPPED_BYTES: usize = 2 << 20;
+
+pub struct VulkanDevice {
+    gpu: Arc<Gpu>,
+    queue: Queue,
+    pipelines: Pipelines,
+    settings: Settings,
+}
+
+impl VulkanDevice {
+    pub fn open(adapter: Adapter, settings: Settings) -> Result<Self> {
+        let gpu = Arc::new(Gpu::open(Arc::new(adapter))?);
+        let pipelines = Pipelines::new(&gpu, settings.cache_dir.as_deref())?;
+        let mut device = Self { queue: Queue::new(&gpu)?, gpu, pipelines, settings };
+        device.validated(|_| Ok(()))?;
+        Ok(device)
+    }
+
+    fn caps(&self) -> &Caps {
+        &self.gpu.adapter.caps
+    }
+
+    /// Makes a call, which fails if the validation layer objects to it.
+    fn validated<T>(&mut self, call: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let result = call(self);
+        self.gpu.adapter.instance.validated(result)
+    }
+}
+
+impl Device for VulkanDevice {
+    type Buffer = Buffer;
+    type Kernel = Kernel;
+    type Executable = Executable;
+
+    fn allocate(&mut self, size: usize, usage: Usage) -> Result<Buffer> {
+        let home = match usage {
+            Usage::Upload if size <= MAPPED_BYTES => Home::Window,
+            Usage::Download if size <= MAPPED_BYTES => Home::Host,
+            _ => Home::Device,
+        };
+        self.validated(|this| this.queue.allocate(size, home))
+    }
+
+    fn host_pointer(&self, buffer: &Buffer) -> Option<NonNull<u8>> {
+        buffer.writable().filter(|_| self.gpu.adapter.is_unified())
+    }
+
+    fn write(&mut self, buffer: &Buffer, offset: usize, data: &[u8]) -> Result<()> {
+        self.validated(|this| this.queue.write(buffer, offset, data))
+    }
+
+    fn read(&mut self, buffer: &Buffer, offset: usize, out: &mut [u8]) -> Result<()> {
+        self.validated(|this| this.queue.read(buffer, offset, out))
+    }
+
+    fn select(&self, node: &Node) -> Selection {
+        select::select(node, self.caps())
+    }
+
+    fn compile(
+        &mut self,
+        subgraph: &Subgraph,
+        buffers: &Buffers<Buffer>,
+        cancel: Cancel,
+    ) -> Result<Executable> {
+        let mut kernels = Vec::new();
+        for group in &subgraph.groups {
+            kernels.push((
+                group,
+                fuse::select(&Vec::from_iter(&group.nodes), group.tag, self.caps())?,
+            ));
+        }
+        self.validated(|Self { gpu, queue, pipelines, settings }| {
+            let dispatches = kernels.iter().flat_map(|(_, kernel)| &kernel.dispatches);
+            pipelines.make(dispatches.map(|dispatch| &dispatch.program), || cancel.check())?;
+            Executable::new(gpu, queue, pipelines, kernels, buffers, settings.profile)
+        })
+    }
+
+    fn run(&mut self, executable: &mut Executable, cancel: Cancel) -> Result<()> {
+        self.validated(|this| executable.run(&mut this.queue, cancel))
+    }
+
+    fn wait(&mut self, executable: &mut Executable) -> Result<()> {
+        self.validated(|this| executable.wait(&mut this.queue))
+    }
+}
+
+impl Prepare for VulkanDevice {
+    fn prepare(&mut self, nodes: &[Node]) -> Result<Vec<Fusion>> {
+        fuse::prepare(nodes, self.caps(), self.settings.fusion)
+    }
+}
+
+impl PackWeights for VulkanDevice {
+    fn choose(&self, constant: &Tensor, consumers: &[Node]) -> Option<Packing> {
+        pack::choose(constant, consumers).filter(|_| self.settings.packing)
+    }
+
+    fn pack(
+        &mut self,
+        constant: &Tensor,
+        buffer: &Buffer,
+        first_row: usize,
+        rows: &[u8],
+    ) -> Result<()> {
+        self.validated(|this| {
+            pack::pack(&mut this.queue, &mut this.pipelines, constant, buffer, first_row, rows)
+        })
+    }
+}

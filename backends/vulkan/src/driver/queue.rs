@@ -1,0 +1,137 @@
+//! Moves bytes between the host and buffers, in the order of all other work.
+//!
+//! A mapped buffer is copied directly once the device is idle. Any other goes through two staging
+//! buffers in turn, so that the host fills one while the device empties the other.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use opdock_sdk::{Error, Result};
+
+use super::commands::{Commands, Recorder};
+use super::gpu::Gpu;
+use super::memory::{Buffer, Home};
+
+/// The size of each staging buffer.
+pub const STAGING_BYTES: usize = 8 << 20;
+
+/// Commands that are recorded anew for each use, and the staging buffer that they copy.
+struct Lane {
+    commands: Commands,
+    staging: Option<Buffer>,
+}
+
+impl Lane {
+    /// The staging buffer, made on first need, and its mapping.
+    fn staging<'a>(
+        staging: &'a mut Option<Buffer>,
+        gpu: &Arc<Gpu>,
+    ) -> Result<(&'a Buffer, NonNull<u8>)> {
+        let buffer = match staging.take() {
+            Some(buffer) => buffer,
+            None => Buffer::new(gpu, STAGING_BYTES, Home::Host)?,
+        };
+        let mapping =
+            buffer.writable().ok_or_else(|| Error::internal("host memory is not mapped"))?;
+        Ok((staging.insert(buffer), mapping))
+    }
+}
+
+pub struct Queue {
+    gpu: Arc<Gpu>,
+    /// The first was used longer ago.
+    lanes: [Lane; 2],
+}
+
+fn check_range(buffer: &Buffer, offset: usize, len: usize) -> Result<()> {
+    if offset.checked_add(len).is_none_or(|end| end > buffer.len) {
+        let message = format!("{len} bytes at {offset} do not lie in a buffer of {}", buffer.len);
+        return Err(Error::invalid(message));
+    }
+    Ok(())
+}
+
+impl Queue {
+    pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
+        let lane = || Commands::new(gpu).map(|commands| Lane { commands, staging: None });
+        Ok(Self { gpu: gpu.clone(), lanes: [lane()?, lane()?] })
+    }
+
+    /// A new buffer that reads as zeros.
+    pub fn allocate(&mut self, len: usize, home: Home) -> Result<Buffer> {
+        let buffer = Buffer::new(&self.gpu, len, home)?;
+        if let Some(mapping) = buffer.writable() {
+            // SAFETY: the mapping has `len` bytes, and no work knows the buffer.
+            unsafe { mapping.write_bytes(0, len) };
+            return Ok(buffer);
+        }
+        self.lanes.swap(0, 1);
+        let commands = &mut self.lanes[1].commands;
+        commands.record(|recorder| recorder.zero(&buffer))?;
+        // SAFETY: the command uses only the buffer.
+        unsafe { commands.submit() }?;
+        Ok(buffer)
+    }
+
+    /// Puts `bytes` in a staging buffer, and submits what `consume` records. It may return early.
+    ///
+    /// # Safety
+    /// That of [`Commands::submit`], for those commands.
+    pub unsafe fn stage(
+        &mut self,
+        bytes: &[u8],
+        consume: impl FnOnce(&mut Recorder, &Buffer),
+    ) -> Result<()> {
+        self.lanes.swap(0, 1);
+        let Lane { commands, staging } = &mut self.lanes[1];
+        let (staging, mapping) = Lane::staging(staging, &self.gpu)?;
+        check_range(staging, 0, bytes.len())?;
+        commands.record(|recorder| consume(recorder, staging))?;
+        // SAFETY: the bytes fit, and recording waited for the staging buffer's last use.
+        unsafe {
+            mapping.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+            commands.submit()
+        }
+    }
+
+    pub fn write(&mut self, buffer: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
+        check_range(buffer, offset, bytes.len())?;
+        if let Some(mapping) = buffer.writable() {
+            self.gpu.wait_idle()?;
+            // SAFETY: the range is inside the mapping, and the device is idle.
+            unsafe { mapping.as_ptr().add(offset).copy_from(bytes.as_ptr(), bytes.len()) };
+            return Ok(());
+        }
+        for (piece, at) in bytes.chunks(STAGING_BYTES).zip((offset..).step_by(STAGING_BYTES)) {
+            // SAFETY: the copy stays inside both buffers.
+            unsafe {
+                self.stage(piece, |recorder, staging| {
+                    recorder.copy((staging, 0), (buffer, at), piece.len())
+                })
+            }?;
+        }
+        Ok(())
+    }
+
+    pub fn read(&mut self, buffer: &Buffer, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        check_range(buffer, offset, bytes.len())?;
+        if let Some(mapping) = buffer.readable() {
+            self.gpu.wait_idle()?;
+            // SAFETY: the range is inside the mapping, and the device is idle.
+            unsafe { mapping.as_ptr().add(offset).copy_to(bytes.as_mut_ptr(), bytes.len()) };
+            return Ok(());
+        }
+        let Lane { commands, staging } = &mut self.lanes[0];
+        let (staging, mapping) = Lane::staging(staging, &self.gpu)?;
+        for (piece, at) in bytes.chunks_mut(STAGING_BYTES).zip((offset..).step_by(STAGING_BYTES)) {
+            commands.record(|recorder| recorder.copy((buffer, at), (staging, 0), piece.len()))?;
+            // SAFETY: the copy stays inside both buffers, and has finished when the host reads.
+            unsafe {
+                commands.submit()?;
+                commands.wait()?;
+                mapping.as_ptr().copy_to_nonoverlapping(piece.as_mut_ptr(), piece.len());
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,26 @@
+//! What the plugin does because of who made a device or its driver. Everything else follows from
+//! features and limits.
+
+use ash::vk;
+
+const AMD: u32 = 0x1002;
+const INTEL: u32 = 0x8086;
+
+/// Whether cooperative matrices are worth using where the driver offers them.
+///
+/// AMD's own drivers offer them on chips before RDNA 3, by emulation; those chips lack the
+/// mixed-sign 8-bit dot product too. Intel's chips with subgroups of 8 (before Xe2) run them
+/// slower than plain shaders. Neither was measured here.
+pub fn has_fast_matrices(
+    device: &vk::PhysicalDeviceProperties,
+    driver: vk::DriverId,
+    core13: &vk::PhysicalDeviceVulkan13Properties,
+) -> bool {
+    match device.vendor_id {
+        AMD if driver != vk::DriverId::MESA_RADV => {
+            core13.integer_dot_product4x8_bit_packed_mixed_signedness_accelerated == vk::TRUE
+        }
+        INTEL => core13.min_subgroup_size > 8,
+        _ => true,
+    }
+}
