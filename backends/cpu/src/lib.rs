@@ -1,1 +1,18 @@
 //! The CPU plugin of opdock.
+//!
+//! `select` turns a node into steps of independent tasks, a `program` is the list of them, and
+//! the `pool` replays it. Kernels are written once over `simd`, and the instruction level is
+//! chosen at run time. docs/cpu.md explains the design.
+
+mod buffer;
+mod device;
+mod kernels;
+mod plugin;
+mod pool;
+mod program;
+mod scratch;
+mod select;
+mod simd;
+mod view;
+
+opdock_sdk::export!(plugin::Cpu);

@@ -1,0 +1,133 @@
+//! An open device: its buffers, and compiling and replaying subgraphs.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use opdock_sdk::{Buffers, Cancel, Device, Error, Group, Node, Refusal, Result, Subgraph, Usage};
+
+use crate::buffer::Buffer;
+use crate::pool::{BadIndex, Failure, Pool, Step};
+use crate::program::{Program, Target};
+use crate::select::select;
+use crate::simd::Level;
+use crate::view::Address;
+
+/// The processor.
+pub struct CpuDevice {
+    target: Target,
+    pool: Pool,
+}
+
+/// A flat list of steps.
+pub struct Executable {
+    steps: Arc<[Step]>,
+    /// For each step, the node to blame for a bad index.
+    names: Vec<String>,
+    /// Scratch for groups that came with none, from a host that did not call `prepare`.
+    _scratch: Vec<Buffer>,
+}
+
+impl CpuDevice {
+    pub fn new(level: Level, threads: usize) -> Result<Self> {
+        let pool = Pool::new(threads).map_err(|cause| {
+            Error::out_of_memory(format!("cannot start {threads} threads: {cause}"))
+        })?;
+        Ok(Self { target: Target { level, threads }, pool })
+    }
+
+    /// Selects a group's kernels with their memory. Scratch that it lacks goes into `owned`.
+    fn bind<'a>(
+        &self,
+        group: &Group,
+        buffers: &'a Buffers<Buffer>,
+        owned: &mut Vec<Buffer>,
+    ) -> Result<Program<'a>> {
+        let build = |mut program: Program<'a>| match select(&group.nodes[0], &mut program) {
+            Ok(()) => Ok(program),
+            Err(refusal) => Err(Error::unsupported(format!("{}: {refusal}", group.nodes[0]))),
+        };
+        let needed = build(Program::trial(self.target))?.shared_scratch;
+        let scratch = match buffers.get(group.scratch.buffer) {
+            Some(buffer) if group.scratch.size >= needed => buffer.at(group.scratch.offset),
+            _ if needed == 0 => Address(std::ptr::null_mut()),
+            _ => {
+                owned.push(Buffer::new(needed)?);
+                owned[owned.len() - 1].at(0)
+            }
+        };
+        // SAFETY: the scratch has room. The executable keeps `owned`, and the host its buffers.
+        build(unsafe { Program::bound(self.target, buffers, scratch) })
+    }
+}
+
+impl Device for CpuDevice {
+    type Buffer = Buffer;
+    type Kernel = ();
+    type Executable = Executable;
+
+    fn allocate(&mut self, size: usize, _: Usage) -> Result<Buffer> {
+        Buffer::new(size)
+    }
+
+    fn host_pointer(&self, buffer: &Buffer) -> Option<NonNull<u8>> {
+        NonNull::new(buffer.at(0).0)
+    }
+
+    fn write(&mut self, buffer: &Buffer, offset: usize, data: &[u8]) -> Result<()> {
+        // SAFETY: the SDK has checked the range, and no run is under way.
+        unsafe { buffer.at(offset).0.copy_from(data.as_ptr(), data.len()) };
+        Ok(())
+    }
+
+    fn read(&mut self, buffer: &Buffer, offset: usize, out: &mut [u8]) -> Result<()> {
+        // SAFETY: the SDK has checked the range, and no run is under way.
+        unsafe { buffer.at(offset).0.copy_to(out.as_mut_ptr(), out.len()) };
+        Ok(())
+    }
+
+    fn select(&self, node: &Node) -> Result<(), Refusal> {
+        select(node, &mut Program::trial(self.target))
+    }
+
+    fn compile(
+        &mut self,
+        subgraph: &Subgraph,
+        buffers: &Buffers<Buffer>,
+        cancel: Cancel,
+    ) -> Result<Executable> {
+        let (mut steps, mut names, mut owned) = (Vec::new(), Vec::new(), Vec::new());
+        for group in &subgraph.groups {
+            cancel.check()?;
+            let program = self.bind(group, buffers, &mut owned)?;
+            let bytes = program.thread_scratch;
+            self.pool.reserve_scratch(bytes).map_err(|_| {
+                Error::out_of_memory(format!(
+                    "{}: cannot allocate {bytes} bytes for each thread",
+                    group.nodes[0]
+                ))
+            })?;
+            steps.extend(program.steps);
+            let takes_indices =
+                |node: &&Node| node.inputs.iter().flatten().any(|input| input.dtype.is_int());
+            names.resize(
+                steps.len(),
+                group.nodes.iter().find(takes_indices).unwrap_or(&group.nodes[0]).to_string(),
+            );
+        }
+        Ok(Executable { steps: steps.into(), names, _scratch: owned })
+    }
+
+    fn run(&mut self, executable: &mut Executable, cancel: Cancel) -> Result<()> {
+        match self.pool.run(&executable.steps, &|| cancel.is_set()) {
+            Ok(()) => Ok(()),
+            Err(Failure::Cancelled) => {
+                Err(Error::new(opdock_sdk::ErrorKind::Cancelled, "cancelled"))
+            }
+            Err(Failure::Panic(payload)) => std::panic::resume_unwind(payload),
+            Err(Failure::BadIndex(step, BadIndex { index, extent })) => {
+                let error = Error::bad_index(&executable.names[step]);
+                Err(Error::new(error.kind, format!("{error} ({index}, for an axis of {extent})")))
+            }
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! The kernels, a family to a file or folder. Each has a `select` that adds its steps to a
+//! [`Program`](crate::program::Program).
+
+use crate::pool::{BadIndex, Tasks};
+use crate::scratch::Scratch;
+use crate::simd::Simd;
+
+/// One step: tasks that may run in any order, on any threads.
+///
+/// What a task computes may not depend on the thread that runs it, or on how many there are.
+///
+/// # Safety
+/// No task writes bytes that another task of the step reads or writes.
+pub unsafe trait Kernel: Send + Sync + 'static {
+    /// Whether it depends on how the level multiplies bytes.
+    const MULTIPLIES_BYTES: bool = false;
+
+    /// How many tasks there are. A good one takes a few microseconds or more.
+    fn tasks(&self) -> usize;
+
+    /// Bytes of [`Scratch`] that each thread needs.
+    fn scratch(&self) -> usize {
+        0
+    }
+
+    /// Does this thread's tasks. Mark it `#[inline(always)]`, so that it is compiled for `S`.
+    fn run<S: Simd>(&self, s: S, tasks: &mut Tasks, scratch: Scratch) -> Result<(), BadIndex>;
+}

@@ -1,0 +1,118 @@
+//! The plugin's options, and what it says about the processor.
+
+use std::num::NonZero;
+
+use opdock_sdk::{
+    BufferInfo, DeviceInfo, DeviceKind, Error, Heap, OptionInfo, Options, Plugin, Result,
+};
+use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
+
+use crate::device::CpuDevice;
+use crate::scratch::Line;
+use crate::simd::Level;
+
+/// More threads than this are a typing mistake.
+const MAX_THREADS: usize = 1024;
+
+/// The plugin, with the options that it was loaded with.
+#[derive(Clone, Copy)]
+pub struct Cpu {
+    threads: usize,
+    level: (&'static str, Level),
+}
+
+impl Cpu {
+    fn with(mut self, options: &Options) -> Result<Self> {
+        self.threads = options.parse("threads")?.unwrap_or(self.threads);
+        if !(1..=MAX_THREADS).contains(&self.threads) {
+            let threads = self.threads;
+            return Err(Error::invalid(format!(
+                "the option threads is {threads}: expected 1 to {MAX_THREADS}"
+            )));
+        }
+        if let Some(cap) = options.text("level") {
+            self.level = best_level(Some(cap))?;
+        }
+        Ok(self)
+    }
+}
+
+/// The fastest level that this processor has, up to `cap`.
+fn best_level(cap: Option<&str>) -> Result<(&'static str, Level)> {
+    let mut best = None;
+    for (name, level) in Level::all() {
+        best = level.map(|level| (name, level)).or(best);
+        if cap.is_some_and(|cap| cap.eq_ignore_ascii_case(name)) {
+            return Ok(best.expect("the first level is portable"));
+        }
+    }
+    best.filter(|_| cap.is_none()).ok_or_else(|| {
+        let names: Vec<_> = Level::all().into_iter().map(|(name, _)| name).collect();
+        let (cap, names) = (cap.unwrap_or_default(), names.join(", "));
+        Error::invalid(format!("the option level is {cap:?}: expected one of {names}"))
+    })
+}
+
+/// One thread for each physical core that the affinity mask and the cgroup's quota allow.
+fn default_threads() -> usize {
+    let allowed = std::thread::available_parallelism().map_or(1, NonZero::get);
+    allowed.min(System::physical_core_count().unwrap_or(allowed)).clamp(1, MAX_THREADS)
+}
+
+impl Plugin for Cpu {
+    const NAME: &'static str = "cpu";
+    const VERSION: &'static str = env!("CARGO_PKG_VERSION");
+    const OPTIONS: &'static [OptionInfo] = &[
+        OptionInfo {
+            name: "threads",
+            help: "how many threads compute; by default, one for each usable core",
+        },
+        OptionInfo {
+            name: "level",
+            help: "caps the instructions: portable, avx2, avx-vnni or avx512 (on Arm, portable or neon)",
+        },
+    ];
+
+    type Device = CpuDevice;
+
+    fn load(options: &Options) -> Result<Self> {
+        Self { threads: default_threads(), level: best_level(None)? }.with(options)
+    }
+
+    fn devices(&self) -> Result<Vec<DeviceInfo>> {
+        let wanted = RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing());
+        let system =
+            System::new_with_specifics(wanted.with_memory(MemoryRefreshKind::nothing().with_ram()));
+        // A cgroup's own count of free bytes leaves out the page cache, which it would give up.
+        let (size, room) =
+            system.cgroup_limits().map_or((system.total_memory(), u64::MAX), |limits| {
+                (limits.total_memory, limits.total_memory.saturating_sub(limits.rss))
+            });
+        let (size, free) = (size as usize, system.available_memory().min(room) as usize);
+        let brand =
+            system.cpus().first().map(|cpu| cpu.brand().trim()).filter(|brand| !brand.is_empty());
+        Ok(vec![DeviceInfo {
+            name: brand.unwrap_or(std::env::consts::ARCH).to_owned(),
+            kind: DeviceKind::Cpu,
+            uuid: None,
+            driver: format!("opdock-cpu {}", Self::VERSION),
+            features: vec![format!("level={}", self.level.0), format!("threads={}", self.threads)],
+            heaps: vec![Heap { size, free, is_host_ram: true }],
+            buffers: BufferInfo {
+                alignment: align_of::<Line>(),
+                max_size: size,
+                host_visible: true,
+                host_import: None,
+            },
+        }])
+    }
+
+    fn open(&self, index: usize, options: &Options) -> Result<CpuDevice> {
+        if index != 0 {
+            return Err(Error::invalid(format!("there is no cpu:{index}, only cpu:0")));
+        }
+        let Self { threads, level: (name, level) } = self.with(options)?;
+        tracing::debug!("{threads} threads, at level {name}");
+        CpuDevice::new(level, threads)
+    }
+}
