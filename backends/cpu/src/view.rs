@@ -5,6 +5,9 @@
 //! [`Kernel`](crate::kernels::Kernel). Within those terms every safe method here is
 //! bounds-checked, so a wrong index is a caught panic and never a stray access.
 
+mod layout;
+mod values;
+
 use std::ops::Deref;
 
 use bytemuck::Pod;
@@ -264,8 +267,15 @@ impl Row {
             DType::F32 => self.part(start, out.len()).widen::<S, f32>(s, out),
             DType::F16 => self.part(start, out.len()).widen::<S, f16>(s, out),
             DType::BF16 => self.part(start, out.len()).widen::<S, bf16>(s, out),
-            _ => self.decode(start, out),
+            _ => self.decode(s, start, out),
         }
+    }
+
+    /// Converts `bytes`, which are aligned, adjacent values of any float or block dtype.
+    pub fn convert<S: Simd>(s: S, dtype: DType, bytes: &[u8], out: &mut [f32]) {
+        assert_eq!(bytes.len(), dtype.row_bytes(out.len()));
+        let (start, stride) = (bytes.as_ptr().cast_mut(), dtype.block_bytes());
+        Self { start, stride, dtype, len: out.len() }.read(s, 0, out);
     }
 
     /// Rounds `values` into the row from `start` on. For a block dtype they are whole blocks.
@@ -276,7 +286,7 @@ impl Row {
             DType::F32 => part.narrow::<S, f32>(s, values),
             DType::F16 => part.narrow::<S, f16>(s, values),
             DType::BF16 => part.narrow::<S, bf16>(s, values),
-            _ => part.encode(values),
+            _ => part.encode(s, values),
         }
     }
 
@@ -327,7 +337,7 @@ impl Row {
         );
     }
 
-    fn decode(self, mut start: usize, mut out: &mut [f32]) {
+    fn decode<S: Simd>(self, s: S, mut start: usize, mut out: &mut [f32]) {
         let block_len = self.dtype.block_len();
         while !out.is_empty() {
             let (skipped, whole) = (start % block_len, out.len() / block_len * block_len);
@@ -336,10 +346,10 @@ impl Row {
                 && whole > 0
                 && let Some(bytes) = self.part(start, whole).as_slice()
             {
-                blocks::decode(self.dtype, bytes, &mut out[..whole]);
+                decode_blocks(s, self.dtype, bytes, &mut out[..whole]);
             } else {
                 let block = &mut [0.0; MAX_BLOCK][..block_len];
-                blocks::decode(self.dtype, self.block_bytes(start / block_len), block);
+                decode_blocks(s, self.dtype, self.block_bytes(start / block_len), block);
                 count = out.len().min(block_len - skipped);
                 out[..count].copy_from_slice(&block[skipped..][..count]);
             }
@@ -347,7 +357,14 @@ impl Row {
         }
     }
 
-    fn encode(self, values: &[f32]) {
+    fn encode<S: Simd>(self, s: S, values: &[f32]) {
+        // SAFETY: the row is this task's to write, and `values` is elsewhere.
+        if let Some(bytes) = unsafe { self.as_mut_slice() } {
+            return s.vectorize(
+                #[inline(always)]
+                || blocks::encode_inlined(self.dtype, values, bytes),
+            );
+        }
         let bytes = self.dtype.block_bytes();
         for (index, values) in values.chunks_exact(self.dtype.block_len()).enumerate() {
             // SAFETY: `values` is as long as the row, which is this task's to write.
@@ -355,4 +372,11 @@ impl Row {
             blocks::encode(self.dtype, values, block);
         }
     }
+}
+
+fn decode_blocks<S: Simd>(s: S, dtype: DType, bytes: &[u8], out: &mut [f32]) {
+    s.vectorize(
+        #[inline(always)]
+        || blocks::decode_inlined(dtype, bytes, out),
+    );
 }

@@ -43,6 +43,7 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod element;
+pub mod functions;
 mod level;
 pub mod math;
 #[cfg(target_arch = "aarch64")]
@@ -51,6 +52,7 @@ mod portable;
 
 pub use element::Element;
 pub use level::{Level, WithSimd};
+pub use portable::Portable;
 
 /// The lanes of a vector.
 pub const LANES: usize = 16;
