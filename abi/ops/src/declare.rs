@@ -202,38 +202,35 @@ macro_rules! declare {
             }
         }
 
-        /// A method for each op, taking its inputs and required attributes. The other
-        /// attributes are at their defaults; [`Build::op`] sets them.
-        #[allow(clippy::too_many_arguments)]
-        pub trait Build {
-            /// A handle to a tensor.
-            type Value;
-            /// Why a node was refused.
-            type Error;
+        /// Expands, in the `impl` of a graph builder, to a method for each op. A method takes the
+        /// op's inputs and required attributes, and passes an [`Op`] to `self.op`. `Value`, `Result`
+        /// and this crate's types must be in scope.
+        #[doc(hidden)]
+        #[macro_export]
+        macro_rules! builder_methods {
+            () => {
+                $($(#[doc = $u_doc])*
+                pub fn $u(&mut self, x: Value $($(, $u_attr: $u_type)*)?) -> Result<Value> {
+                    let f = Unary::$U $({ $($u_attr,)* $($u_extra: $u_default)? })?;
+                    self.op(Op::Unary { f, x })
+                })*
 
-            /// Adds a node, and returns its first result.
-            fn op(&mut self, op: Op<Self::Value>) -> Result<Self::Value, Self::Error>;
+                $($(#[doc = $b_doc])*
+                pub fn $b(&mut self, $left: Value, $right: Value) -> Result<Value> {
+                    self.op(Op::Binary { f: Binary::$B, a: $left, b: $right })
+                })*
 
-            $($(#[doc = $u_doc])*
-            fn $u(&mut self, x: Self::Value $($(, $u_attr: $u_type)*)?) -> Result<Self::Value, Self::Error> {
-                let f = Unary::$U $({ $($u_attr,)* $($u_extra: $u_default)? })?;
-                self.op(Op::Unary { f, x })
-            })*
-
-            $($(#[doc = $b_doc])*
-            fn $b(&mut self, $left: Self::Value, $right: Self::Value) -> Result<Self::Value, Self::Error> {
-                self.op(Op::Binary { f: Binary::$B, a: $left, b: $right })
-            })*
-
-            $($($(#[doc = $doc])*
-            fn $op(
-                &mut self,
-                $($input: Self::Value,)* $($($optional: Option<Self::Value>,)*)? $($attr: $type,)*
-            ) -> Result<Self::Value, Self::Error> {
-                self.op(Op::$Op {
-                    $($input,)* $($($optional,)*)? $($attr,)* $($($extra: $default,)*)?
-                })
-            })*)*
+                $($($(#[doc = $doc])*
+                #[allow(clippy::too_many_arguments)]
+                pub fn $op(
+                    &mut self,
+                    $($input: Value,)* $($($optional: Option<Value>,)*)? $($attr: $type,)*
+                ) -> Result<Value> {
+                    self.op(Op::$Op {
+                        $($input,)* $($($optional,)*)? $($attr,)* $($($extra: $default,)*)?
+                    })
+                })*)*
+            };
         }
     };
 }

@@ -1,7 +1,7 @@
 //! The vocabulary that the host and its plugins share: dtypes, block formats and ops.
 //!
 //! Each op is declared once, in `catalog.rs`. That declaration yields its [`Schema`], the typed
-//! view [`Op`] that plugins match on, its shape rule, its method in [`Build`] and its line in
+//! view [`Op`] that plugins match on, its shape rule, its method on a graph and its line in
 //! the [`manual`].
 #![forbid(unsafe_code)]
 
@@ -16,7 +16,7 @@ mod schema;
 mod shape;
 
 pub use attr::{Attr, AttrKind, Attrs, PoolMode, RopePairs, UpscaleMode};
-pub use catalog::{Binary, Build, Op, SCHEMAS, Unary};
+pub use catalog::{Binary, Op, SCHEMAS, Unary};
 pub use dtype::DType;
 pub use manual::manual;
 pub use schema::{AttrSchema, InputSchema, OpError, Schema, Update, nearest};

@@ -1,1 +1,10 @@
 //! The plugins that ship inside opdock, as bytes.
+//!
+//! None of their code is linked in: the runtime opens them with `dlopen`, like anyone's.
+#![forbid(unsafe_code)]
+
+/// Each plugin's name and shared library.
+pub static PLUGINS: &[(&str, &[u8])] = &[
+    ("cpu", opdock_embed::library!(opdock_cpu)),
+    ("vulkan", opdock_embed::library!(opdock_vulkan)),
+];

@@ -1,1 +1,48 @@
 //! Runs tensor graphs on backend plugins that it loads at run time.
+//!
+//! A [`Registry`] finds the plugins. A [`Graph`] says what to compute. A [`Plan`] says where, after
+//! asking each device what it supports. A [`Session`] is that plan, compiled once for replay.
+//!
+//! ```no_run
+//! # fn main() -> opdock::Result<()> {
+//! use opdock::{Array, DType, Graph, Registry};
+//!
+//! let registry = Registry::discover()?;
+//! let mut graph = Graph::new();
+//! let w = graph.constant("w", Array::new([64, 256], &[0.01f32; 64 * 256])?);
+//! let x = graph.input("x", DType::F32, [4, 256]);
+//! let h = graph.mul_mat(w, x)?;
+//! let y = graph.silu(h)?;
+//! let mut session = registry.plan(&graph, [y])?.compile()?;
+//! let [result] = session.run([(x, &[1.0f32; 4 * 256])])?;
+//! assert_eq!(result.shape, [4, 64]);
+//! # Ok(()) }
+//! ```
+//!
+//! Graphs that share weights or state, such as a model's prefill and decode steps, are planned in
+//! one [`Workspace`].
+
+mod bytes;
+mod error;
+mod graph;
+mod plan;
+mod registry;
+mod run;
+mod workspace;
+
+pub use bytes::Bytes;
+pub use error::{Error, Result};
+pub use graph::{Array, Constant, Data, Element, Graph, GraphNode, Origin, State, Value};
+pub use opdock_ops as ops;
+pub use opdock_ops::{Attr, Attrs, Binary, DType, Op, TensorType, Unary};
+pub use opdock_sdk::{BufferInfo, DeviceInfo, DeviceKind, ErrorKind, Heap, HostImport, Precision};
+pub use plan::{MemoryUse, Plan, PlannedCopy, PlannedNode};
+pub use registry::{Builder, Device, Plugin, PluginOption, Registry, Skipped, Support};
+pub use run::{Progress, Run, Session};
+pub use workspace::{Canceller, Policy, Workspace};
+
+/// Locks a mutex. Every guarded value here is valid between statements, so a panic in another
+/// thread spoils nothing.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,159 @@
+//! Graph files: a graph as JSON. docs/graphs.md describes the format.
+
+mod order;
+mod parse;
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::str::FromStr;
+
+use opdock_ops::{Attrs, OpError, TensorType};
+
+use crate::error::invalid;
+use crate::{Array, Error, Graph, Result, State, Value};
+
+/// A parsed graph file, whose nodes are in an order in which they can run.
+#[derive(Clone, Debug)]
+pub struct GraphFile {
+    inputs: Vec<FileInput>,
+    nodes: Vec<FileNode>,
+    outputs: Vec<String>,
+}
+
+/// A tensor that a graph file declares and does not compute.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct FileInput {
+    /// Its name.
+    pub name: String,
+    /// Its dtype and shape.
+    pub ty: TensorType,
+    /// How long its values last.
+    pub role: Role,
+}
+
+/// How long an input's values last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// They are given for each run.
+    Input,
+    /// They never change.
+    Constant,
+    /// Runs update them in place.
+    State,
+}
+
+#[derive(Clone, Debug)]
+struct FileNode {
+    name: String,
+    op: String,
+    inputs: Vec<Option<String>>,
+    attrs: Attrs,
+    device: Option<String>,
+}
+
+/// The graph of a [`GraphFile`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct BuiltGraph {
+    /// The graph.
+    pub graph: Graph,
+    /// A value for each of [`GraphFile::inputs`].
+    pub inputs: Vec<Value>,
+    /// A value for each of [`GraphFile::outputs`].
+    pub outputs: Vec<Value>,
+}
+
+impl GraphFile {
+    /// Reads and parses a file. Errors do not repeat its path.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        const MAX_BYTES: u64 = 64 << 20;
+
+        let mut text = String::new();
+        let read = |file| std::io::Read::read_to_string(&mut std::io::Read::take(file, MAX_BYTES + 1), &mut text);
+        match std::fs::File::open(path).and_then(read) {
+            Ok(len) if len as u64 > MAX_BYTES => Err(invalid!("a graph file may have at most {} MiB", MAX_BYTES >> 20)),
+            Ok(_) => text.parse(),
+            Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
+                Err(invalid!("not UTF-8 text; a graph file is JSON, saved as UTF-8"))
+            }
+            Err(error) => Err(invalid!("{error}")),
+        }
+    }
+
+    /// The declared tensors, in the file's order.
+    pub fn inputs(&self) -> &[FileInput] {
+        &self.inputs
+    }
+
+    /// The names of the results.
+    pub fn outputs(&self) -> &[String] {
+        &self.outputs
+    }
+
+    /// Builds and validates the graph. `values` gives the contents of each constant and state.
+    pub fn build(&self, mut values: impl FnMut(&FileInput) -> Result<Array>) -> Result<BuiltGraph> {
+        let mut graph = Graph::new();
+        let mut named = HashMap::new();
+        let mut inputs = Vec::new();
+        for input @ FileInput { name, ty, role } in &self.inputs {
+            let mut array = || match values(input)? {
+                array if array.ty() == ty => Ok(array),
+                array => Err(invalid!("the input {name:?} is {ty}, but its values are {}", array.ty())),
+            };
+            let value = match role {
+                Role::Input => graph.input(name, ty.dtype, ty.shape.clone()),
+                Role::Constant => graph.constant(name, array()?),
+                Role::State => graph.state(name, &State::new(array()?)),
+            };
+            named.insert(name.as_str(), value);
+            inputs.push(value);
+        }
+        for node in &self.nodes {
+            let operands = node.inputs.iter().map(|name| name.as_ref().map(|name| look_up(&graph, &named, name)).transpose());
+            let operands = operands.collect::<Result<Vec<_>>>().map_err(|cause| node.error(cause))?;
+            let value = graph.named(&node.name).node(&node.op, &operands, &node.attrs)?;
+            if let Some(device) = &node.device {
+                graph.pin(value, device)?;
+            }
+            named.insert(&node.name, value);
+        }
+        let outputs = self.outputs.iter().map(|name| look_up(&graph, &named, name));
+        let outputs = outputs.collect::<Result<_>>().map_err(|cause| invalid!("outputs: {cause}"))?;
+        Ok(BuiltGraph { graph, inputs, outputs })
+    }
+}
+
+impl FromStr for GraphFile {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let mut file = parse::file(text.trim_start_matches('\u{feff}'))?;
+        file.nodes = order::sort(&file)?;
+        Ok(file)
+    }
+}
+
+impl FileNode {
+    fn error(&self, cause: impl ToString) -> Error {
+        Error::Node { op: self.op.clone(), name: self.name.clone(), cause: OpError::new(cause.to_string()) }
+    }
+}
+
+/// What `name` refers to, and which of its results: `name` itself if that is known, else `node.1`.
+fn resolve<T: Copy>(known: &HashMap<&str, T>, name: &str) -> Result<(T, Option<usize>)> {
+    let result = || {
+        let (node, index) = name.rsplit_once('.')?;
+        Some((*known.get(node)?, Some(index.parse().ok()?)))
+    };
+    known.get(name).map(|&whole| (whole, None)).or_else(result).ok_or_else(|| {
+        let mut names: Vec<_> = known.keys().copied().collect();
+        names.sort_unstable();
+        invalid!("no input or node is named {name:?}{}", parse::suggestion(name, names))
+    })
+}
+
+fn look_up(graph: &Graph, named: &HashMap<&str, Value>, name: &str) -> Result<Value> {
+    let (value, result) = resolve(named, name)?;
+    result.map_or(Ok(value), |index| graph.result(value, index))
+}

@@ -1,0 +1,131 @@
+//! Constants and state: the tensors that stay on a device from run to run.
+
+use std::ops::{Deref, Range};
+use std::sync::Arc;
+
+use memmap2::Mmap;
+use opdock_ops::{DType, TensorType};
+
+use super::{Array, Data};
+use crate::Result;
+use crate::error::invalid;
+
+/// A weight. Clones are the same weight, which a [`Workspace`](crate::Workspace) loads once for
+/// all the graphs that use it. It derefs to its dtype and shape.
+#[derive(Clone, Debug)]
+pub struct Constant(Arc<Source>);
+
+#[derive(Debug)]
+enum Source {
+    Owned(Array),
+    Mapped { ty: TensorType, file: Arc<Mmap>, offset: usize },
+}
+
+impl Constant {
+    /// A dense tensor at `offset` in a mapped file. Its pages are released as it is loaded.
+    pub fn mapped(
+        dtype: DType,
+        shape: impl Into<Vec<usize>>,
+        file: Arc<Mmap>,
+        offset: usize,
+    ) -> Result<Self> {
+        let ty = TensorType::new(dtype, shape);
+        ty.validate()?;
+        if offset.saturating_add(ty.bytes()) > file.len() {
+            return Err(invalid!(
+                "{ty} at offset {offset} runs past the file's {} bytes",
+                file.len()
+            ));
+        }
+        Ok(Self(Arc::new(Source::Mapped { ty, file, offset })))
+    }
+
+    /// Equal for clones, and for nothing else while one is alive.
+    pub(crate) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    /// Lets the system take back the pages of these bytes; they are read again if needed.
+    pub(crate) fn release(&self, bytes: Range<usize>) {
+        if let Source::Mapped { file, offset, .. } = &*self.0 {
+            crate::registry::platform::release_pages(
+                file,
+                offset + bytes.start..offset + bytes.end,
+            );
+        }
+    }
+}
+
+impl From<Array> for Constant {
+    fn from(array: Array) -> Self {
+        Self(Arc::new(Source::Owned(array)))
+    }
+}
+
+impl From<&Constant> for Constant {
+    fn from(constant: &Constant) -> Self {
+        constant.clone()
+    }
+}
+
+impl Deref for Constant {
+    type Target = TensorType;
+
+    fn deref(&self) -> &TensorType {
+        match &*self.0 {
+            Source::Owned(array) => array,
+            Source::Mapped { ty, .. } => ty,
+        }
+    }
+}
+
+impl Data for Constant {
+    fn dtype(&self) -> Option<DType> {
+        Some(self.dtype)
+    }
+
+    fn as_bytes(&self) -> &[u8] {
+        match &*self.0 {
+            Source::Owned(array) => array.as_bytes(),
+            Source::Mapped { ty, file, offset } => &file[*offset..][..ty.bytes()],
+        }
+    }
+}
+
+/// A tensor that runs update in place, such as a KV cache. Clones are the same tensor; each
+/// [`Workspace`](crate::Workspace) has its own values for it. It derefs to its dtype and shape.
+#[derive(Clone, Debug)]
+pub struct State(Arc<(TensorType, Option<Constant>)>);
+
+impl State {
+    /// State that starts as zeros.
+    pub fn zeros(dtype: DType, shape: impl Into<Vec<usize>>) -> Result<Self> {
+        let ty = TensorType::new(dtype, shape);
+        ty.validate()?;
+        Ok(Self(Arc::new((ty, None))))
+    }
+
+    /// State that starts with these values.
+    pub fn new(initial: impl Into<Constant>) -> Self {
+        let initial = initial.into();
+        Self(Arc::new((TensorType::clone(&initial), Some(initial))))
+    }
+
+    /// The values that it starts with, unless they are zeros.
+    pub fn initial(&self) -> Option<&Constant> {
+        self.0.1.as_ref()
+    }
+
+    /// Equal for clones, and for nothing else while one is alive.
+    pub(crate) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+}
+
+impl Deref for State {
+    type Target = TensorType;
+
+    fn deref(&self) -> &TensorType {
+        &self.0.0
+    }
+}

@@ -1,0 +1,98 @@
+//! A placed program as steps: splits that each run on one device, and copies between them.
+
+use std::sync::Arc;
+
+use opdock_sdk::{Fusion, Node, Packing};
+
+use super::program::Port;
+use crate::workspace::{Home, Resident};
+
+/// What a [`Local`] holds.
+#[derive(Clone)]
+pub enum Kind {
+    /// Written by the host before each run.
+    Input,
+    /// A constant, or state at its home.
+    Resident {
+        resident: Resident,
+        home: Option<Arc<Home>>,
+        packing: Option<Packing>,
+        spilled: bool,
+    },
+    /// Written by a node or a copy during each run.
+    Working,
+}
+
+/// A storage on one device. From the split pass on, a tensor's `storage` indexes these.
+#[derive(Clone)]
+pub struct Local {
+    pub name: String,
+    /// The position in the workspace.
+    pub device: usize,
+    /// 0 for one that is empty or elided.
+    pub bytes: usize,
+    /// Bytes after it that kernels may touch.
+    pub padding: usize,
+    pub kind: Kind,
+    /// Whether the host reads it after the run.
+    pub is_output: bool,
+}
+
+/// Consecutive nodes on one device.
+pub struct Split {
+    pub device: usize,
+    pub nodes: Vec<Node>,
+    /// For each node, the index of its task.
+    pub tasks: Vec<usize>,
+    /// From the prepare pass on: the groups in running order, each with its scratch.
+    pub groups: Vec<(Fusion, Option<u32>)>,
+}
+
+pub enum Step {
+    Copy { from: u32, to: u32 },
+    Run(Split),
+}
+
+#[derive(Default)]
+pub struct Schedule {
+    pub locals: Vec<Local>,
+    pub steps: Vec<Step>,
+    /// Each input, with its local on each device that reads it.
+    pub inputs: Vec<(Port, Vec<u32>)>,
+    pub outputs: Vec<Port>,
+    /// For each of the program's storages, the device that has it first.
+    pub first_device: Vec<Option<usize>>,
+}
+
+impl Schedule {
+    pub fn local(&self, id: u32) -> &Local {
+        &self.locals[id as usize]
+    }
+
+    pub fn add_local(&mut self, name: &str, device: usize, bytes: usize, kind: Kind) -> u32 {
+        self.locals.push(Local {
+            name: name.to_owned(),
+            device,
+            bytes,
+            padding: 0,
+            kind,
+            is_output: false,
+        });
+        self.locals.len() as u32 - 1
+    }
+
+    pub fn splits(&self) -> impl Iterator<Item = &Split> {
+        self.steps.iter().filter_map(|step| match step {
+            Step::Run(split) => Some(split),
+            Step::Copy { .. } => None,
+        })
+    }
+}
+
+/// The splits among `steps`, to change.
+pub fn splits_mut(steps: &mut [Step]) -> impl Iterator<Item = &mut Split> {
+    steps.iter_mut().filter_map(|step| match step {
+        Step::Run(split) => Some(split),
+        Step::Copy { .. } => None,
+    })
+}

@@ -1,0 +1,83 @@
+//! Where plugins are looked for.
+
+use std::env::consts::DLL_EXTENSION;
+use std::path::{Path, PathBuf};
+
+use super::{Skipped, platform};
+
+/// A library to try.
+pub struct Candidate {
+    /// What users are shown.
+    pub path: PathBuf,
+    /// What the loader is given.
+    pub file: PathBuf,
+}
+
+type Found = Result<Candidate, Skipped>;
+
+/// The libraries at a path that the user named: a file, or a folder of them.
+pub fn named(path: &Path) -> Vec<Found> {
+    let files =
+        if path.is_dir() { libraries_in(path) } else { path.metadata().map(|_| vec![path.into()]) };
+    match files {
+        Ok(files) => {
+            files.into_iter().map(|file| Ok(Candidate { path: file.clone(), file })).collect()
+        }
+        Err(error) => vec![Err(Skipped::new(path, error))],
+    }
+}
+
+/// The libraries that `OPDOCK_PLUGIN_PATH` names.
+pub fn environment() -> Vec<Found> {
+    let list = std::env::var_os("OPDOCK_PLUGIN_PATH").unwrap_or_default();
+    let paths = std::env::split_paths(&list).filter(|path| !path.as_os_str().is_empty());
+    paths.flat_map(|path| named(&path)).collect()
+}
+
+/// The libraries in the user's folder, then in the one beside the executable.
+pub fn standard_folders() -> Vec<Found> {
+    let user = dirs::data_dir().map(|data| data.join("opdock"));
+    let beside = std::env::current_exe().ok().and_then(|exe| Some(exe.parent()?.to_owned()));
+    let folders = [user, beside].into_iter().flatten().map(|parent| parent.join("plugins"));
+    let found = folders.filter(|folder| folder.is_dir()).flat_map(|folder| named(&folder));
+    found.map(|found| found.and_then(trusted)).collect()
+}
+
+fn trusted(candidate: Candidate) -> Found {
+    if candidate.file.ancestors().take(2).any(platform::anyone_may_write) {
+        let reason = "any user may write to it or to its folder; name it to load it all the same";
+        return Err(Skipped::new(&candidate.path, reason));
+    }
+    Ok(candidate)
+}
+
+fn libraries_in(folder: &Path) -> std::io::Result<Vec<PathBuf>> {
+    let entries = folder.read_dir()?.map(|entry| Ok(entry?.path()));
+    let mut files = entries.collect::<std::io::Result<Vec<_>>>()?;
+    files.retain(|file| file.extension().is_some_and(|extension| extension == DLL_EXTENSION));
+    files.sort();
+    Ok(files)
+}
+
+/// The libraries inside this program. Each is put in a file once, for all registries.
+#[cfg(feature = "builtin")]
+pub fn built_in() -> Vec<Found> {
+    use std::sync::LazyLock;
+
+    static FILES: LazyLock<Vec<std::io::Result<PathBuf>>> = LazyLock::new(|| {
+        let plugins = opdock_builtin::PLUGINS.iter();
+        plugins.map(|(name, bytes)| platform::file_in_memory(name, bytes)).collect()
+    });
+    let candidate = |((name, _), file): (&(&str, _), &std::io::Result<PathBuf>)| {
+        let path = PathBuf::from(format!("builtin:{name}"));
+        let file = file.as_ref().map_err(|error| Skipped::new(&path, error))?.clone();
+        Ok(Candidate { path, file })
+    };
+    opdock_builtin::PLUGINS.iter().zip(FILES.iter()).map(candidate).collect()
+}
+
+/// This program was built without the built-in plugins.
+#[cfg(not(feature = "builtin"))]
+pub fn built_in() -> Vec<Found> {
+    Vec::new()
+}

@@ -1,0 +1,124 @@
+//! A set of devices, and the memory on them that several plans share.
+
+mod home;
+mod ledger;
+mod policy;
+mod slab;
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
+
+pub(crate) use home::{Home, Resident};
+pub(crate) use ledger::Ledger;
+use opdock_sdk::Cancel;
+pub(crate) use policy::Member;
+pub use policy::Policy;
+pub(crate) use slab::{GUARD_BYTE, Guard, Region, Slab};
+
+use crate::error::invalid;
+use crate::graph::check_fit;
+use crate::{Array, Data, Device, Graph, Plan, Registry, Result, State, TensorType, Value, lock};
+
+/// Where graphs that share weights or state are planned. Clones are the same workspace.
+///
+/// Each constant and state gets one home, from the first plan that uses it, so plan the graph that
+/// needs the most working memory first. Working memory is shared, so the sessions of a workspace
+/// run one at a time.
+#[derive(Clone)]
+pub struct Workspace(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    /// The best first.
+    pub members: Vec<Member>,
+    pub guard: bool,
+    pub ledger: Mutex<Ledger>,
+    /// Held by the run that is using the working memory.
+    pub turn: Mutex<()>,
+    pub canceller: Canceller,
+}
+
+impl Workspace {
+    pub(crate) fn new(registry: &Registry, policy: &Policy) -> Result<Self> {
+        Ok(Self(Arc::new(Shared {
+            members: policy.members(registry)?,
+            guard: policy.guard,
+            ledger: Mutex::default(),
+            turn: Mutex::default(),
+            canceller: Canceller::default(),
+        })))
+    }
+
+    /// The devices that plans may use, the best first.
+    pub fn devices(&self) -> impl Iterator<Item = &Device> {
+        self.0.members.iter().map(|member| &member.device)
+    }
+
+    /// Decides where each node runs and each tensor lives. It allocates nothing on any device.
+    /// Nodes that reach neither an output nor an update of state are dropped.
+    pub fn plan(&self, graph: &Graph, outputs: impl IntoIterator<Item = Value>) -> Result<Plan> {
+        Plan::new(self, graph, &outputs.into_iter().collect::<Vec<_>>())
+    }
+
+    /// A handle with which another thread can stop loading, compiling and running here.
+    pub fn canceller(&self) -> Canceller {
+        self.0.canceller.clone()
+    }
+
+    /// Gives the state its initial values again, and ends any poisoning.
+    pub fn reset(&self, state: &State) -> Result<()> {
+        let _turn = lock(&self.0.turn);
+        self.home_of(state).map_or(Ok(()), |home| home.reset())
+    }
+
+    /// Replaces the values of state that some plan uses, and ends any poisoning.
+    pub fn write_state<D: Data + ?Sized>(&self, state: &State, data: &D) -> Result<()> {
+        check_fit("the state", state, data)?;
+        let _turn = lock(&self.0.turn);
+        self.loaded_home_of(state)?.overwrite(data.as_bytes())
+    }
+
+    /// The values of state that some plan uses.
+    pub fn read_state(&self, state: &State) -> Result<Array> {
+        let _turn = lock(&self.0.turn);
+        let home = self.loaded_home_of(state)?;
+        home.check_poison()?;
+        let mut array = Array::zeros(TensorType::clone(state))?;
+        home.region.buffer()?.read(home.region.offset, array.as_bytes_mut())?;
+        Ok(array)
+    }
+
+    fn home_of(&self, state: &State) -> Option<Arc<Home>> {
+        lock(&self.0.ledger).homes(state.identity()).first().cloned()
+    }
+
+    fn loaded_home_of(&self, state: &State) -> Result<Arc<Home>> {
+        let home = self.home_of(state).ok_or_else(|| invalid!("no plan here uses this state"))?;
+        home.load(&mut |_| Ok(()))?;
+        Ok(home)
+    }
+}
+
+/// Stops a workspace's work from another thread, or from a signal handler.
+#[derive(Clone, Debug, Default)]
+pub struct Canceller(Arc<AtomicU32>);
+
+impl Canceller {
+    /// Makes the work in progress, and all that follows until [`resume`](Self::resume), fail with
+    /// [`Error::Cancelled`](crate::Error::Cancelled).
+    pub fn cancel(&self) {
+        self.0.store(1, Ordering::Relaxed);
+    }
+
+    /// Lets work run again.
+    pub fn resume(&self) {
+        self.0.store(0, Ordering::Relaxed);
+    }
+
+    pub(crate) fn flag(&self) -> Cancel<'_> {
+        Cancel(&self.0)
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.flag().is_set() { Err(crate::Error::Cancelled) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,98 @@
+//! Which devices a workspace uses, in which order, and with how much memory.
+
+use opdock_sdk::DeviceKind;
+
+use crate::error::{invalid, list};
+use crate::{Device, Registry, Result};
+
+/// The part of a device's free memory that is left for its driver and for other programs.
+const HEADROOM_DIVISOR: usize = 20;
+const MAX_HEADROOM: usize = 1 << 30;
+
+/// The user's wishes about placement. Devices are named as for [`Registry::device`].
+#[derive(Clone, Debug, Default)]
+pub struct Policy {
+    /// The devices to use; all of them if empty.
+    pub devices: Vec<String>,
+    /// A device that gets whatever it takes and has room for, whatever the cost.
+    pub prefer: Option<String>,
+    /// The most that the workspace may hold on a device, in bytes.
+    pub memory_limits: Vec<(String, usize)>,
+    /// For testing plugins: reuse no memory, fill it with `0xFF` bytes before each run, and put such
+    /// bytes around each tensor for [`Run::check_guards`](crate::Run::check_guards).
+    pub guard: bool,
+}
+
+/// A device in a workspace.
+#[derive(Clone)]
+pub(crate) struct Member {
+    pub device: Device,
+    /// The most that the workspace may hold there.
+    pub budget: usize,
+    /// Whether the budget is the user's limit, and not the free memory.
+    pub limited: bool,
+    pub preferred: bool,
+}
+
+impl Policy {
+    /// The devices, the best first.
+    pub(super) fn members(&self, registry: &Registry) -> Result<Vec<Member>> {
+        let preferred = self.prefer.as_deref().map(|id| registry.device(id)).transpose()?;
+        let limits =
+            self.memory_limits.iter().map(|(id, bytes)| Ok((registry.device(id)?, *bytes)));
+        let limits = limits.collect::<Result<Vec<_>>>()?;
+        let mut devices = match self.devices[..] {
+            [] => registry.devices(),
+            _ => self.devices.iter().map(|id| registry.device(id)).collect::<Result<_>>()?,
+        };
+        if let Some(preferred) = preferred.as_ref().filter(|device| !devices.contains(device)) {
+            return Err(invalid!("{preferred} is preferred, but is not among the devices to use"));
+        }
+        if devices.is_empty() {
+            let skipped = registry.skipped().into_iter();
+            let reasons: Vec<_> =
+                skipped.map(|file| (file.path.display().to_string(), file.reason)).collect();
+            let why =
+                if reasons.is_empty() { "no plugin was found".to_owned() } else { list(&reasons) };
+            return Err(invalid!("there are no devices: {why}"));
+        }
+        devices
+            .sort_by_key(|device| (Some(device) != preferred.as_ref(), rank(device.info().kind)));
+
+        let mut members: Vec<Member> = Vec::new();
+        for device in devices {
+            // One piece of hardware is used through one plugin, unless the user names both.
+            let same_hardware = |other: &Device| {
+                self.devices.is_empty()
+                    && device.info().uuid.is_some()
+                    && other.info().uuid == device.info().uuid
+            };
+            if members.iter().any(|member| member.device == device || same_hardware(&member.device))
+            {
+                continue;
+            }
+            let free =
+                device.info().heaps.iter().fold(0usize, |sum, heap| sum.saturating_add(heap.free));
+            let usable = free - (free / HEADROOM_DIVISOR).min(MAX_HEADROOM);
+            let limit = limits.iter().rfind(|(other, _)| *other == device).map(|(_, bytes)| *bytes);
+            members.push(Member {
+                budget: limit.map_or(usable, |limit| limit.min(free)),
+                limited: limit.is_some_and(|limit| limit < free),
+                preferred: Some(&device) == preferred.as_ref(),
+                device,
+            });
+        }
+        Ok(members)
+    }
+}
+
+/// Lower is better.
+fn rank(kind: DeviceKind) -> u8 {
+    match kind {
+        DeviceKind::DiscreteGpu => 0,
+        DeviceKind::IntegratedGpu => 1,
+        DeviceKind::Cpu => 3,
+        DeviceKind::Software => 4,
+        _ => 2,
+    }
+}
