@@ -3,9 +3,14 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use opdock_sdk::{Buffers, Cancel, Device, Error, Group, Node, Refusal, Result, Subgraph, Usage};
+use opdock_sdk::{
+    Buffers, Cancel, Device, Error, Fusion, Group, Node, PackWeights, Packing, Prepare, Refusal,
+    Result, Subgraph, Tensor, Usage,
+};
 
 use crate::buffer::Buffer;
+use crate::fuse;
+use crate::kernels::mul_mat::packed;
 use crate::pool::{BadIndex, Failure, Pool, Step};
 use crate::program::{Program, Target};
 use crate::select::select;
@@ -42,7 +47,8 @@ impl CpuDevice {
         buffers: &'a Buffers<Buffer>,
         owned: &mut Vec<Buffer>,
     ) -> Result<Program<'a>> {
-        let build = |mut program: Program<'a>| match select(&group.nodes[0], &mut program) {
+        let nodes: Vec<_> = group.nodes.iter().collect();
+        let build = |mut program: Program<'a>| match fuse::select(&nodes, &mut program) {
             Ok(()) => Ok(program),
             Err(refusal) => Err(Error::unsupported(format!("{}: {refusal}", group.nodes[0]))),
         };
@@ -118,16 +124,53 @@ impl Device for CpuDevice {
     }
 
     fn run(&mut self, executable: &mut Executable, cancel: Cancel) -> Result<()> {
-        match self.pool.run(&executable.steps, &|| cancel.is_set()) {
-            Ok(()) => Ok(()),
-            Err(Failure::Cancelled) => {
-                Err(Error::new(opdock_sdk::ErrorKind::Cancelled, "cancelled"))
-            }
-            Err(Failure::Panic(payload)) => std::panic::resume_unwind(payload),
-            Err(Failure::BadIndex(step, BadIndex { index, extent })) => {
-                let error = Error::bad_index(&executable.names[step]);
-                Err(Error::new(error.kind, format!("{error} ({index}, for an axis of {extent})")))
-            }
+        self.pool
+            .run(&executable.steps, &|| cancel.is_set())
+            .map_err(|failure| explain(failure, &executable.names))
+    }
+}
+
+/// The error for a failed run of steps with these names. A panic goes on to the SDK.
+fn explain(failure: Failure, names: &[String]) -> Error {
+    match failure {
+        Failure::Cancelled => Error::new(opdock_sdk::ErrorKind::Cancelled, "cancelled"),
+        Failure::Panic(payload) => std::panic::resume_unwind(payload),
+        Failure::BadIndex(step, BadIndex { index, extent }) => {
+            let error = Error::bad_index(&names[step]);
+            Error::new(error.kind, format!("{error} ({index}, for an axis of {extent})"))
         }
+    }
+}
+
+impl Prepare for CpuDevice {
+    fn prepare(&mut self, nodes: &[Node]) -> Result<Vec<Fusion>> {
+        let mut groups = fuse::groups(nodes);
+        for group in &mut groups {
+            let mut trial = Program::trial(self.target);
+            fuse::select(
+                &group.nodes.iter().map(|&node| &nodes[node]).collect::<Vec<_>>(),
+                &mut trial,
+            )?;
+            group.scratch = trial.shared_scratch;
+        }
+        Ok(groups)
+    }
+}
+
+impl PackWeights for CpuDevice {
+    fn choose(&self, constant: &Tensor, consumers: &[Node]) -> Option<Packing> {
+        packed::choose(constant, consumers)
+    }
+
+    fn pack(
+        &mut self,
+        constant: &Tensor,
+        buffer: &Buffer,
+        first_row: usize,
+        rows: &[u8],
+    ) -> Result<()> {
+        // SAFETY: the host made room as `choose` asked, and the step runs only here.
+        let step = unsafe { packed::pack(constant, buffer.at(constant.offset), first_row, rows) };
+        self.pool.run(&[step].into(), &|| false).map_err(|failure| explain(failure, &[]))
     }
 }

@@ -6,6 +6,7 @@
 
 mod buffer;
 mod device;
+mod fuse;
 mod kernels;
 mod plugin;
 mod pool;
@@ -15,4 +16,6 @@ mod select;
 mod simd;
 mod view;
 
-opdock_sdk::export!(plugin::Cpu);
+pub use plugin::Cpu;
+
+opdock_sdk::export!(Cpu: prepare, pack_weights);

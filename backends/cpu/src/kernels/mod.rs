@@ -1,6 +1,16 @@
 //! The kernels, a family to a file or folder. Each has a `select` that adds its steps to a
 //! [`Program`](crate::program::Program).
 
+pub mod elementwise;
+pub mod flash_attn;
+pub mod images;
+pub mod movement;
+pub mod mul_mat;
+pub mod recurrent;
+pub mod rope;
+pub mod rows;
+pub mod tiles;
+
 use crate::pool::{BadIndex, Tasks};
 use crate::scratch::Scratch;
 use crate::simd::Simd;

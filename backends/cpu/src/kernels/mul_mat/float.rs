@@ -1,0 +1,287 @@
+//! Products in f32: of float weights, and of any weights when the node is `precise`.
+//!
+//! Every source unpacks a chunk to the same form, `[panel][k]` lines with a row in each lane, so
+//! one microkernel serves them all, and attention too.
+
+use std::ops::Range;
+
+use bytemuck::cast_slice;
+use half::{bf16, f16};
+use opdock_sdk::DType;
+
+use super::conv::Patches;
+use super::weights::{
+    CHUNK_LINES, Encoding, PANELS, Panels, STRIP, Strip, Sums, TILE, Tiling, Weights, keep,
+    prefetch_after,
+};
+use crate::scratch::Line;
+use crate::simd::{Element, Floats, LANES, Simd, transpose};
+use crate::view::{MAX_BLOCK, View};
+
+/// Values along k in a chunk. Summing each chunk apart also bounds the rounding error.
+const CHUNK: usize = 2 * MAX_BLOCK;
+const _: () = assert!((PANELS + 1) * CHUNK <= CHUNK_LINES);
+
+/// Where the weights are.
+pub enum Source {
+    /// Packed floats of this dtype.
+    Packed(Panels, DType),
+    /// `[…,M,K]`.
+    Rows(View),
+    /// `[…,K,M]`.
+    Columns(View),
+    /// The windows of images, one to a row.
+    Patches(Patches),
+}
+
+/// Weights that are multiplied as f32.
+pub struct Float<S> {
+    pub s: S,
+    pub source: Source,
+}
+
+/// Calls a function that is generic over the element type of a packed panel.
+macro_rules! with_element {
+    ($dtype:expr, $function:ident($($argument:expr),*)) => {
+        match $dtype {
+            DType::F16 => $function::<S, f16>($($argument),*),
+            DType::BF16 => $function::<S, bf16>($($argument),*),
+            _ => $function::<S, f32>($($argument),*),
+        }
+    };
+}
+
+impl<S: Simd> Weights for Float<S> {
+    fn tiling(&self) -> Tiling {
+        let streams = matches!(self.source, Source::Packed(..) | Source::Rows(_));
+        Tiling { encoding: Encoding::Floats, chunk: CHUNK, tokens: TILE, streams }
+    }
+
+    fn stream(&self, strip: &Strip, x: &[f32], sums: &mut Sums, scratch: &mut [Line]) {
+        for (panel, out) in sums.iter_mut().enumerate().take(strip.panels()) {
+            *out = match &self.source {
+                Source::Packed(panels, dtype) => {
+                    with_element!(dtype, stream_packed(self.s, panels.get(strip, panel), x))
+                }
+                Source::Rows(view) => {
+                    stream_rows(self.s, view, strip.flat_rows(view, panel), x, scratch)
+                }
+                _ => unreachable!("the tiling says that it does not stream"),
+            };
+        }
+    }
+
+    fn unpack(&self, strip: &Strip, ks: Range<usize>, chunk: &mut [Line]) {
+        let s = self.s;
+        let (chunk, stage) = chunk.split_at_mut(PANELS * CHUNK);
+        let panels = chunk.chunks_exact_mut(ks.len()).take(strip.panels()).enumerate();
+        match &self.source {
+            Source::Packed(source, dtype) => panels.for_each(|(panel, out)| {
+                with_element!(dtype, unpack_packed(s, source.get(strip, panel), ks.start, out));
+            }),
+            Source::Rows(view) => panels.for_each(|(panel, out)| {
+                unpack_rows(s, view, strip.flat_rows(view, panel), ks.start, out, stage);
+            }),
+            Source::Columns(view) => unpack_columns(s, view, strip, ks, chunk),
+            Source::Patches(patches) => panels.for_each(|(panel, out)| {
+                patches.unpack(s, strip.batch, strip.panel_rows(panel), ks.start, out);
+            }),
+        }
+    }
+
+    fn tile(
+        &self,
+        chunk: &[Line],
+        panels: usize,
+        xs: &[&[f32]; TILE],
+        sums: &mut [Sums; TILE],
+        add: bool,
+    ) {
+        let (s, depth) = (self.s, xs[0].len());
+        s.vectorize(
+            #[inline(always)]
+            || {
+                if S::WIDE && panels > 1 {
+                    keep(
+                        s,
+                        &multiply::<S, PANELS, TILE>(s, chunk, depth, xs, 1, depth),
+                        0,
+                        sums,
+                        add,
+                    );
+                    return;
+                }
+                for panel in 0..panels {
+                    let lines = &chunk[panel * depth..];
+                    keep(
+                        s,
+                        &multiply::<S, 1, TILE>(s, lines, depth, xs, 1, depth),
+                        panel,
+                        sums,
+                        add,
+                    );
+                }
+            },
+        );
+    }
+}
+
+/// The microkernel: `result[n][p]` = Σ over k < `depth` of `lines[p·pitch + k] · xs[n][k·step]`.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+pub fn multiply<S: Simd, const P: usize, const N: usize>(
+    s: S,
+    lines: &[Line],
+    pitch: usize,
+    xs: &[&[f32]; N],
+    step: usize,
+    depth: usize,
+) -> [[S::F; P]; N] {
+    assert!((P - 1) * pitch + depth <= lines.len());
+    for x in xs {
+        assert!(depth * step < x.len() + step);
+    }
+    let mut sums = [[s.zero(); P]; N];
+    for k in 0..depth {
+        let mut weights = [s.zero(); P];
+        for panel in 0..P {
+            // SAFETY: the first assertion.
+            weights[panel] = unsafe { lines.get_unchecked(panel * pitch + k) }.floats(s);
+        }
+        for token in 0..N {
+            // SAFETY: the second assertion.
+            let value = s.splat(unsafe { *xs[token].get_unchecked(k * step) });
+            for panel in 0..P {
+                sums[token][panel] = weights[panel].mul_add(value, sums[token][panel]);
+            }
+        }
+    }
+    sums
+}
+
+fn vectors<E: Element>(panel: &[u8]) -> &[[E; LANES]] {
+    cast_slice(panel)
+}
+
+fn stream_packed<S: Simd, E: Element>(s: S, panel: &[u8], x: &[f32]) -> [f32; LANES] {
+    /// Independent sums, to hide the latency of each addition.
+    const CHAINS: usize = 4;
+    s.vectorize(
+        #[inline(always)]
+        || {
+            let mut total = s.zero();
+            for (weights, x) in vectors::<E>(panel).chunks(CHUNK).zip(x.chunks(CHUNK)) {
+                let ((weights, last_weights), (x, last_x)) =
+                    (weights.as_chunks::<CHAINS>(), x.as_chunks::<CHAINS>());
+                let mut sums = [s.zero(); CHAINS];
+                for (weights, x) in weights.iter().zip(x) {
+                    prefetch_after(cast_slice(weights));
+                    for chain in 0..CHAINS {
+                        sums[chain] =
+                            E::load(s, &weights[chain]).mul_add(s.splat(x[chain]), sums[chain]);
+                    }
+                }
+                for (weights, &x) in last_weights.iter().zip(last_x) {
+                    sums[0] = E::load(s, weights).mul_add(s.splat(x), sums[0]);
+                }
+                total = total + ((sums[0] + sums[1]) + (sums[2] + sums[3]));
+            }
+            total.to_array()
+        },
+    )
+}
+
+/// Plain rows need no transposing for one token: here a lane is a place along k.
+fn stream_rows<S: Simd>(
+    s: S,
+    view: &View,
+    rows: Range<usize>,
+    x: &[f32],
+    stage: &mut [Line],
+) -> [f32; LANES] {
+    let stage: &mut [f32] = bytemuck::cast_slice_mut(stage);
+    s.vectorize(
+        #[inline(always)]
+        || {
+            let mut totals = [s.zero(); LANES];
+            for (total, row) in totals.iter_mut().zip(rows) {
+                for (index, x) in x.chunks(CHUNK).enumerate() {
+                    let weights = view.row(row).floats(s, index * CHUNK, &mut stage[..x.len()]);
+                    let mut sum = s.zero();
+                    for (weights, x) in weights.chunks(LANES).zip(x.chunks(LANES)) {
+                        sum = s.load(weights).mul_add(s.load(x), sum);
+                    }
+                    *total = *total + sum;
+                }
+            }
+            Floats::reduce_each(totals, std::ops::Add::add).to_array()
+        },
+    )
+}
+
+fn unpack_packed<S: Simd, E: Element>(s: S, panel: &[u8], first_k: usize, out: &mut [Line]) {
+    s.vectorize(
+        #[inline(always)]
+        || {
+            for (weights, out) in vectors::<E>(panel)[first_k..].iter().zip(out) {
+                prefetch_after(cast_slice(weights));
+                out.0 = E::load(s, weights).to_array();
+            }
+        },
+    );
+}
+
+/// Fills `out` with up to sixteen `rows` from `first_k` on, a row in each lane. `stage` has a
+/// line for each of `out`'s, rounded up to sixteen.
+pub fn unpack_rows<S: Simd>(
+    s: S,
+    view: &View,
+    rows: Range<usize>,
+    first_k: usize,
+    out: &mut [Line],
+    stage: &mut [Line],
+) {
+    let mut sources: [&[f32]; LANES] = [&[]; LANES];
+    let buffers = stage.chunks_exact_mut(out.len().div_ceil(LANES));
+    for ((source, row), buffer) in sources.iter_mut().zip(rows).zip(buffers) {
+        *source =
+            view.row(row).floats(s, first_k, &mut bytemuck::cast_slice_mut(buffer)[..out.len()]);
+    }
+    interleave(s, &sources, out);
+}
+
+/// Sets lane `r` of `out[k]` to `rows[r][k]`, or to zero where that row is too short.
+pub fn interleave<S: Simd>(s: S, rows: &[&[f32]; LANES], out: &mut [Line]) {
+    s.vectorize(
+        #[inline(always)]
+        || {
+            for (index, out) in out.chunks_mut(LANES).enumerate() {
+                let mut square = [s.zero(); LANES];
+                for (vector, row) in square.iter_mut().zip(rows) {
+                    if index * LANES < row.len() {
+                        *vector = s.load(&row[index * LANES..]);
+                    }
+                }
+                for (out, vector) in out.iter_mut().zip(transpose(square)) {
+                    out.0 = vector.to_array();
+                }
+            }
+        },
+    );
+}
+
+fn unpack_columns<S: Simd>(s: S, view: &View, strip: &Strip, ks: Range<usize>, chunk: &mut [Line]) {
+    let (first, depth) = (strip.batch * view.shape[view.rank() - 2], ks.len());
+    s.vectorize(
+        #[inline(always)]
+        || {
+            let buffer = &mut [0.0; STRIP][..strip.rows.len()];
+            for (index, k) in ks.enumerate() {
+                let values = view.row(first + k).floats(s, strip.rows.start, buffer);
+                for (panel, values) in values.chunks(LANES).enumerate() {
+                    chunk[panel * depth + index].0 = s.load(values).to_array();
+                }
+            }
+        },
+    );
+}

@@ -1,0 +1,148 @@
+//! What the product's driver asks of a weight matrix, however it is stored.
+//!
+//! ```text
+//!                  k, in chunks                    A strip is unpacked one chunk at a time into
+//!               ┌───────┬───────┬──                the thread's scratch, where it stays in cache
+//!   a strip:    │ panel │       │                  while tiles of tokens stream past it. With
+//!   64 rows     │ panel │       │      × tile of   only a few tokens there is nothing to reuse,
+//!   of weights  │ panel │       │      6 tokens    so the weights stream straight from memory
+//!               │ panel │       │                  into the multipliers instead.
+//!               └───────┴───────┴──
+//! ```
+
+use std::ops::Range;
+
+use super::quantize::{BLOCK, Quantized, Rounding};
+use crate::scratch::Line;
+use crate::simd::{Floats, LANES, Simd, prefetch};
+use crate::view::{Row, View};
+
+/// Panels in a strip.
+pub const PANELS: usize = 4;
+/// Rows in a strip.
+pub const STRIP: usize = PANELS * LANES;
+/// The most tokens in a tile.
+pub const TILE: usize = 6;
+/// Cache lines that hold any unpacked chunk, with room to stage its source.
+pub const CHUNK_LINES: usize = 4096;
+
+/// One token's results for a strip.
+pub type Sums = [[f32; LANES]; PANELS];
+
+/// The form in which a matrix wants a row of activations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Encoding {
+    Floats,
+    Bytes(Rounding),
+}
+
+impl Encoding {
+    /// The 32-bit words that `values` take.
+    pub fn words(self, values: usize) -> usize {
+        match self {
+            Self::Floats => values,
+            Self::Bytes(_) => values / BLOCK * (size_of::<Quantized>() / 4),
+        }
+    }
+}
+
+/// Up to [`STRIP`] rows of one batch, from the start of a panel.
+#[derive(Clone)]
+pub struct Strip {
+    pub batch: usize,
+    pub rows: Range<usize>,
+}
+
+impl Strip {
+    pub fn panels(&self) -> usize {
+        self.rows.len().div_ceil(LANES)
+    }
+
+    /// The rows of one panel.
+    pub fn panel_rows(&self, panel: usize) -> Range<usize> {
+        let start = self.rows.start + panel * LANES;
+        start..self.rows.end.min(start + LANES)
+    }
+
+    /// The rows of one panel, counted through all the outer axes of `weights[…,M,K]`.
+    pub fn flat_rows(&self, weights: &View, panel: usize) -> Range<usize> {
+        let (first, rows) =
+            (self.batch * weights.shape[weights.rank() - 2], self.panel_rows(panel));
+        first + rows.start..first + rows.end
+    }
+}
+
+/// How a matrix wants to be driven.
+#[derive(Clone, Copy)]
+pub struct Tiling {
+    pub encoding: Encoding,
+    /// Values along k in a chunk.
+    pub chunk: usize,
+    /// Tokens in a tile.
+    pub tokens: usize,
+    /// Whether it has [`Weights::stream`].
+    pub streams: bool,
+}
+
+/// Batches of `[M,K]` weights. Activations come as words in the tiling's [`Encoding`].
+pub trait Weights: Send + Sync {
+    fn tiling(&self) -> Tiling;
+
+    /// Multiplies a strip by one token's whole row.
+    fn stream(&self, strip: &Strip, x: &[f32], sums: &mut Sums, scratch: &mut [Line]);
+
+    /// Unpacks one chunk of a strip.
+    fn unpack(&self, strip: &Strip, ks: Range<usize>, chunk: &mut [Line]);
+
+    /// Sets `sums` to the products of an unpacked chunk and a tile's parts of their rows, or
+    /// adds to them.
+    fn tile(
+        &self,
+        chunk: &[Line],
+        panels: usize,
+        xs: &[&[f32]; TILE],
+        sums: &mut [Sums; TILE],
+        add: bool,
+    );
+}
+
+/// A packed tensor, as a view of bytes `[batch, panel, 16 rows' bytes]`.
+pub struct Panels(pub View);
+
+impl Panels {
+    /// One of a strip's panels.
+    pub fn get<'a>(&self, strip: &Strip, panel: usize) -> &'a [u8] {
+        bytes(self.0.row_at([strip.batch, strip.rows.start / LANES + panel]))
+    }
+}
+
+fn bytes<'a>(row: Row) -> &'a [u8] {
+    row.as_slice().expect("a panel is dense")
+}
+
+/// Asks for the weights that follow `bytes` at the distance that hides memory's latency.
+#[inline(always)]
+pub fn prefetch_after(bytes: &[u8]) {
+    const DISTANCE: usize = 3072;
+    for offset in (0..bytes.len()).step_by(size_of::<Line>()) {
+        prefetch(bytes.as_ptr().wrapping_add(DISTANCE + offset));
+    }
+}
+
+/// Moves a microkernel's registers, for the panels from `first` on, into a tile's sums.
+#[inline(always)]
+pub fn keep<S: Simd, const P: usize, const N: usize>(
+    s: S,
+    registers: &[[S::F; P]; N],
+    first: usize,
+    sums: &mut [Sums; TILE],
+    add: bool,
+) {
+    assert!(first + P <= PANELS);
+    for token in 0..N {
+        for panel in 0..P {
+            let (sum, out) = (registers[token][panel], &mut sums[token][first + panel]);
+            *out = if add { sum + s.load(out) } else { sum }.to_array();
+        }
+    }
+}
