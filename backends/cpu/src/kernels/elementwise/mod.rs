@@ -4,6 +4,8 @@
 //! are gathered into `f32`, a piece at a time, and take the same loop from there.
 
 mod binary;
+#[cfg(test)]
+mod tests;
 mod unary;
 
 use half::{bf16, f16};
