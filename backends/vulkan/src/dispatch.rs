@@ -55,6 +55,12 @@ impl From<Dispatch> for Kernel {
     }
 }
 
+impl FromIterator<Dispatch> for Kernel {
+    fn from_iter<I: IntoIterator<Item = Dispatch>>(dispatches: I) -> Self {
+        Self { dispatches: dispatches.into_iter().collect(), scratch_bytes: 0 }
+    }
+}
+
 /// What the offsets of a [`Span`] count from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Memory {

@@ -4,6 +4,7 @@ use opdock_sdk::{Node, Op, Refusal};
 
 use crate::dispatch::Selection;
 use crate::driver::adapter::Caps;
+use crate::kernels::rows::{Norm, Reduction};
 use crate::kernels::*;
 
 pub fn select(node: &Node, caps: &Caps) -> Selection {
@@ -14,6 +15,47 @@ pub fn select(node: &Node, caps: &Caps) -> Selection {
     }
     let out = node.output();
     let selection: Selection = match op {
+        Op::Unary { f, x } => elementwise::unary(f, x, out),
+        Op::Binary { f, a, b } => elementwise::binary(f, a, b, out),
+        Op::AddId { x, bias, ids } => elementwise::add_id(x, bias, ids, out),
+        Op::Cast { x, .. } => convert::cast(x, out),
+        Op::GetRows { table, ids } if table.layout == 0 => convert::get_rows(table, ids, out),
+        Op::SetRows { src, ids, .. } => convert::set_rows(src, ids, out),
+        Op::Cont { x } => movement::cont(x, out),
+        Op::Concat { a, b, axis } => movement::concat(a, b, axis, out),
+        Op::Repeat { x, .. } => movement::repeat(x, out),
+        Op::Pad { x, before, .. } => movement::pad(x, &before, out),
+        Op::Fill { value, .. } => movement::fill(value, out),
+        Op::Arange { start, step, .. } => movement::arange(start, step, out),
+        Op::SumRows { x } => rows::reduce(Reduction::Sum, x, out, caps),
+        Op::MaxRows { x } => rows::reduce(Reduction::Max, x, out, caps),
+        Op::Mean { x } => rows::reduce(Reduction::Mean, x, out, caps),
+        Op::Argmax { x } => rows::reduce(Reduction::Argmax, x, out, caps),
+        Op::Sum { x } => rows::sum(x, out, caps),
+        Op::Cumsum { x } => rows::cumsum(x, out, caps),
+        Op::Norm { x, eps } => rows::norm(Norm::Centred, x, eps, None, out, caps),
+        Op::RmsNorm { x, eps } => rows::norm(Norm::Rms, x, eps, None, out, caps),
+        Op::L2Norm { x, eps } => rows::norm(Norm::L2, x, eps, None, out, caps),
+        Op::GroupNorm { x, groups, eps } => rows::group_norm(x, groups, eps, out, caps),
+        Op::SoftMax { x, mask, scale } => rows::soft_max(x, mask, scale, out, caps),
+        Op::Argsort { x, descending } => sort::top_k(x, descending, out, caps),
+        Op::TopK { x, .. } => sort::top_k(x, true, out, caps),
+        Op::Rope { .. } => rope::select(op, out, caps),
+        Op::GatedDeltaNet { q, k, v, g, beta, slots, lengths, .. } => {
+            let results = [out, &node.outputs[1]];
+            recurrent::gated_delta_net([q, k, v, g, beta], [slots, lengths], results, caps)
+        }
+        Op::SsmConv { x, w } => recurrent::ssm_conv(x, w, out),
+        Op::Im2col { x, kernel, stride, padding, dilation } => {
+            images::im2col(x, [kernel, stride, padding, dilation], out)
+        }
+        Op::Im2colBack { columns, kernel, stride, padding, dilation, .. } => {
+            images::im2col_back(columns, [kernel, stride, padding, dilation], out)
+        }
+        Op::Pool2d { x, mode, kernel, stride, padding } => {
+            images::pool_2d(x, mode, [kernel, stride, padding, [1, 1]], out, caps)
+        }
+        Op::Upscale { x, mode, .. } => images::upscale(x, mode, out),
         _ => Err(Refusal::NoKernel),
     };
     selection?.checked()

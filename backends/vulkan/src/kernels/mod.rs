@@ -1,2 +1,12 @@
 //! One module for each family of ops. Each turns a node's tensors into dispatches of the shaders
 //! of the same name.
+
+pub mod convert;
+pub mod elementwise;
+pub mod images;
+pub mod movement;
+pub mod recurrent;
+pub mod rope;
+pub mod rows;
+pub mod sort;
+pub mod walk;

@@ -1,0 +1,27 @@
+// The activations that both the elementwise kernel and fused products apply.
+#ifndef ACTIVATIONS_GLSL
+#define ACTIVATIONS_GLSL
+
+#include "math.glsl"
+
+float relu(float x) { return x < 0 ? 0.0 : x; }
+
+float sigmoid(float x) { return 1 / (1 + exp_of(-x)); }
+
+float silu(float x) { return x * sigmoid(x); }
+
+// (1 + tanh u) / 2 is sigmoid(2u), which does not cancel in the left tail.
+float gelu(float x) { return x * sigmoid(x * (1.59576912 + 0.0713548163 * x * x)); }
+
+// The standard normal distribution function. Its tail over exp(-x^2 / 2) is fitted by a polynomial
+// in t, to a relative 6e-8 for |x| up to 14.
+float normal_cdf(float x) {
+    const float FIT[] = {-0.0833609171, 0.0697709539, 0.0208516513, 0.0532551945,
+                         0.0920808544, 0.100929619, 0.111994964, 0.111687256};
+    float t = 1 / (1 + 0.28 * abs(x)), series = 0.0227904502;
+    [[unroll]] for (uint i = 0; i < FIT.length(); i++) series = series * t + FIT[i];
+    float tail = exp_of(-0.5 * x * x) * t * series;
+    return x < 0 ? tail : 1 - tail;
+}
+
+#endif

@@ -1,0 +1,41 @@
+// The softmax of each row of x * attr + other.
+#version 460
+#extension GL_GOOGLE_include_directive : require
+#include "rows.glsl"
+
+vec4 scores(uint index) {
+    vec4 scaled = load_x(index) * p.attr;
+    return OTHER == ABSENT ? scaled : scaled + load_other(index);
+}
+
+// What to subtract from scores whose largest is `peak`. Scores that are all hidden weigh nothing.
+float shift_for(float peak) { return peak == -INFINITY ? 0.0 : peak; }
+
+vec4 weights(uint index, float peak) {
+    vec4 x = scores(index) - shift_for(peak);
+    return vec4(exp_of(x.x), exp_of(x.y), exp_of(x.z), exp_of(x.w));
+}
+
+void main() {
+    if (!find_part()) return;
+    float peak = -INFINITY, total = 0;
+    if (PHASE == APPLY) {
+        FOR_PARTS(i) peak = max(peak, partial(i).x);
+        peak = team_max(peak);
+        FOR_PARTS(i) total += partial(i).y * exp_of(partial(i).x - shift_for(peak));
+    } else {
+        FOR_QUADS(i) {
+            vec4 x = scores(i);
+            peak = max(peak, max(max(x.x, x.y), max(x.z, x.w)));
+        }
+        peak = team_max(peak);
+        FOR_QUADS(i) total += sum_of(within(i, weights(i, peak)));
+    }
+    total = team_sum(total);
+    if (PHASE == MEASURE) {
+        store_partial(vec2(peak, total));
+        return;
+    }
+    float scale = total == 0 ? 0.0 : 1 / total;
+    FOR_QUADS(i) store_y(i, weights(i, peak) * scale);
+}
