@@ -46,8 +46,8 @@ impl Sources {
     fn compile(&self, text: &str) -> Result<Vec<u32>> {
         let options = CompilerOptions {
             target: Target::Vulkan {
-                version: VulkanVersion::Vulkan1_2,
-                spirv_version: SpirvVersion::SPIRV1_5,
+                version: VulkanVersion::Vulkan1_3,
+                spirv_version: SpirvVersion::SPIRV1_6,
             },
             ..CompilerOptions::default()
         };
@@ -68,7 +68,7 @@ impl Sources {
     fn build(&self, path: &str, text: &str, out: &Path) -> Result<String> {
         let mut hasher = DefaultHasher::new();
         let whole = self.with_includes(text);
-        whole.hash(&mut hasher);
+        (&whole, include_str!("build.rs")).hash(&mut hasher);
         let spirv = out.join(format!("{:016x}.spv", hasher.finish()));
         if !spirv.exists() {
             let words = self.compile(text).map_err(|error| format!("vulkan/{path}: {error}"))?;

@@ -17,25 +17,13 @@ void main() {
     Format format = format_of(DTYPE);
     uint bits = format.bits;
 
-    uvec4 fours = uvec4(0), more_fours = uvec4(0);
-    uvec2 twos = uvec2(0);
-    uint ones = 0;
-    [[unroll]] for (uint word = 0; word < 8; word++) {
-        uint codes = block_codes(DTYPE, source, unit, word);
-        if (bits < 8) fours[word / 2] |= byte_fields(codes, 0, 4) << word % 2 * 4;
-        else if (word < 4) fours[word % 4] = codes;
-        else more_fours[word % 4] = codes;
-        twos[word / 4] |= byte_fields(codes, bits & 4, 2) << word % 4 * 2;
-        ones |= byte_fields(codes, bits & 6, 1) << word;
-    }
-
+    PackedUnit packed = pack_unit(DTYPE, source, unit);
     UnitOffsets at = unit_offsets(DTYPE, p.units, row_in_band, unit);
-    if (bits >= 4) U32x4s(band + at.fours).at[0] = fours;
-    if (bits == 8) U32x4s(band + at.more_fours).at[0] = more_fours;
-    if ((bits & 2) != 0) U32x2s(band + at.twos).at[0] = twos;
-    if ((bits & 1) != 0) U32s(band + at.ones).at[0] = ones;
-    uvec2 header = block_header(DTYPE, source, unit);
-    if (has_wide_header(DTYPE)) U32s(band + at.own_header).at[0] = header.x;
-    else U16s(band + at.own_header).at[0] = uint16_t(header.x);
-    if (format.units == 8 && unit % 8 == 0) U32s(band + at.block_header).at[0] = header.y;
+    if (bits >= 4) U32x4s(band + at.fours).at[0] = packed.fours;
+    if (bits == 8) U32x4s(band + at.more_fours).at[0] = packed.more_fours;
+    if ((bits & 2) != 0) U32x2s(band + at.twos).at[0] = packed.twos;
+    if ((bits & 1) != 0) U32s(band + at.ones).at[0] = packed.ones;
+    if (has_wide_header(DTYPE)) U32s(band + at.own_header).at[0] = packed.header.x;
+    else U16s(band + at.own_header).at[0] = uint16_t(packed.header.x);
+    if (format.units == 8 && unit % 8 == 0) U32s(band + at.block_header).at[0] = packed.header.y;
 }

@@ -42,10 +42,10 @@ impl Kernel {
         Ok(self)
     }
 
-    /// Whether any dispatch reads or writes this storage.
-    pub fn touches(&self, storage: u32) -> bool {
+    /// The first time that any dispatch reads or writes this storage.
+    pub fn first_access(&self, storage: u32) -> Option<&Access> {
         let mut accesses = self.dispatches.iter().flat_map(|dispatch| &dispatch.accesses);
-        accesses.any(|access| matches!(access.span.memory, Memory::Tensor { storage: s, .. } if s == storage))
+        accesses.find(|access| matches!(access.span.memory, Memory::Tensor { storage: s, .. } if s == storage))
     }
 }
 

@@ -40,6 +40,12 @@ pub fn select(node: &Node, caps: &Caps) -> Selection {
         Op::SoftMax { x, mask, scale } => rows::soft_max(x, mask, scale, out, caps),
         Op::Argsort { x, descending } => sort::top_k(x, descending, out, caps),
         Op::TopK { x, .. } => sort::top_k(x, true, out, caps),
+        Op::MulMat { .. } | Op::MulMatId { .. } | Op::OutProd { .. } => mul_mat::select(node, caps),
+        Op::GetRows { table, ids } => mul_mat::packed_rows(table, ids, out),
+        Op::Conv2d { w, x, stride, padding, dilation, .. } => {
+            mul_mat::conv_2d(w, x, [stride, padding, dilation], out, caps)
+        }
+        Op::FlashAttn { .. } => flash_attn::select(node, caps),
         Op::Rope { .. } => rope::select(op, out, caps),
         Op::GatedDeltaNet { q, k, v, g, beta, slots, lengths, .. } => {
             let results = [out, &node.outputs[1]];

@@ -1,4 +1,4 @@
-// The activations that both the elementwise kernel and fused products apply.
+// The activations that both their own ops and fused kernels apply.
 #ifndef ACTIVATIONS_GLSL
 #define ACTIVATIONS_GLSL
 
@@ -12,6 +12,11 @@ float silu(float x) { return x * sigmoid(x); }
 
 // (1 + tanh u) / 2 is sigmoid(2u), which does not cancel in the left tail.
 float gelu(float x) { return x * sigmoid(x * (1.59576912 + 0.0713548163 * x * x)); }
+
+// A softmax subtracts this from scores whose largest is `peak`, and multiplies their exponentials by
+// that. Scores that are all hidden give zeros.
+float soft_max_shift(float peak) { return peak == -INFINITY ? 0.0 : peak; }
+float soft_max_scale(float total) { return total == 0 ? 0.0 : 1 / total; }
 
 // The standard normal distribution function. Its tail over exp(-x^2 / 2) is fitted by a polynomial
 // in t, to a relative 6e-8 for |x| up to 14.

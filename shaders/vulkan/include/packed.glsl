@@ -56,6 +56,21 @@ PackedUnit load_packed_unit(uint dtype, uint64_t band, uint units, uint row_in_b
     return packed;
 }
 
+// The same unit, gathered from a row of GGUF blocks.
+PackedUnit pack_unit(uint dtype, uint64_t row, uint unit) {
+    uint bits = format_of(dtype).bits;
+    PackedUnit packed = PackedUnit(uvec4(0), uvec4(0), uvec2(0), 0, block_header(dtype, row, unit));
+    [[unroll]] for (uint word = 0; word < 8; word++) {
+        uint codes = block_codes(dtype, row, unit, word);
+        if (bits < 8) packed.fours[word / 2] |= byte_fields(codes, 0, 4) << word % 2 * 4;
+        else if (word < 4) packed.fours[word % 4] = codes;
+        else packed.more_fours[word % 4] = codes;
+        packed.twos[word / 4] |= byte_fields(codes, bits & 4, 2) << word % 4 * 2;
+        packed.ones |= byte_fields(codes, bits & 6, 1) << word;
+    }
+    return packed;
+}
+
 uint packed_codes(uint dtype, PackedUnit packed, uint word) {
     uint bits = format_of(dtype).bits, codes = 0;
     if (bits == 8) return word < 4 ? packed.fours[word % 4] : packed.more_fours[word % 4];

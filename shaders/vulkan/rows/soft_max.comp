@@ -2,17 +2,15 @@
 #version 460
 #extension GL_GOOGLE_include_directive : require
 #include "rows.glsl"
+#include "activations.glsl"
 
 vec4 scores(uint index) {
     vec4 scaled = load_x(index) * p.attr;
     return OTHER == ABSENT ? scaled : scaled + load_other(index);
 }
 
-// What to subtract from scores whose largest is `peak`. Scores that are all hidden weigh nothing.
-float shift_for(float peak) { return peak == -INFINITY ? 0.0 : peak; }
-
 vec4 weights(uint index, float peak) {
-    vec4 x = scores(index) - shift_for(peak);
+    vec4 x = scores(index) - soft_max_shift(peak);
     return vec4(exp_of(x.x), exp_of(x.y), exp_of(x.z), exp_of(x.w));
 }
 
@@ -22,7 +20,7 @@ void main() {
     if (PHASE == APPLY) {
         FOR_PARTS(i) peak = max(peak, partial(i).x);
         peak = team_max(peak);
-        FOR_PARTS(i) total += partial(i).y * exp_of(partial(i).x - shift_for(peak));
+        FOR_PARTS(i) total += partial(i).y * exp_of(partial(i).x - soft_max_shift(peak));
     } else {
         FOR_QUADS(i) {
             vec4 x = scores(i);
@@ -36,6 +34,6 @@ void main() {
         store_partial(vec2(peak, total));
         return;
     }
-    float scale = total == 0 ? 0.0 : 1 / total;
+    float scale = soft_max_scale(total);
     FOR_QUADS(i) store_y(i, weights(i, peak) * scale);
 }

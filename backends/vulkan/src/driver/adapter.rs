@@ -176,12 +176,13 @@ impl Adapter {
         if !core11.subgroup_supported_operations.contains(operations) {
             return Err(lacks("subgroup arithmetic, ballots, shuffles or votes"));
         }
-        let pins_subgroup_size = core13.min_subgroup_size != core13.max_subgroup_size
-            && core13.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE);
-        let subgroup_size = match pins_subgroup_size {
-            true => 32.clamp(core13.min_subgroup_size, core13.max_subgroup_size),
-            false => core11.subgroup_size,
-        };
+        let pins_subgroup_size = core13.min_subgroup_size != core13.max_subgroup_size;
+        if pins_subgroup_size
+            && !core13.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE)
+        {
+            return Err(lacks("a way to fix the subgroup size"));
+        }
+        let subgroup_size = 32.clamp(core13.min_subgroup_size, core13.max_subgroup_size);
         let limits = &properties.limits;
         let max_threads = (limits.max_compute_work_group_invocations)
             .min(limits.max_compute_work_group_size[0])

@@ -3,8 +3,11 @@
 
 pub mod convert;
 pub mod elementwise;
+pub mod flash_attn;
 pub mod images;
 pub mod movement;
+pub mod mul_mat;
+pub mod operand;
 pub mod recurrent;
 pub mod rope;
 pub mod rows;

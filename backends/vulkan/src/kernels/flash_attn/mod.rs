@@ -1,0 +1,183 @@
+//! `flash_attn`: the host's side of shaders/vulkan/flash_attn/.
+
+use opdock_sdk::{Node, Op, Refusal, Tensor};
+use opdock_shaders::{self as shaders, Shader};
+
+use super::operand::{Operand, dtype_code, stride};
+use crate::dispatch::{Dispatch, Kernel, Selection, Span};
+use crate::driver::adapter::Caps;
+use crate::settings::tune;
+
+/// Lavapipe ends a thread's loops after 65,535 rounds in all.
+const MAX_SPLIT_KEYS: usize = 1 << 13;
+
+struct Attention<'a> {
+    q: Operand<'a>,
+    k: Operand<'a>,
+    v: Operand<'a>,
+    mask: Option<&'a Tensor>,
+    ranges: Option<&'a Tensor>,
+    sinks: Option<&'a Tensor>,
+    scale: f32,
+    softcap: f32,
+    results: &'a [Tensor],
+    key_heads: usize,
+    /// The query heads for each key head.
+    ratio: usize,
+    /// For each key head, `ratio` times the tokens.
+    queries: usize,
+    keys: usize,
+}
+
+/// The words in which a matrix tier marks the blocks that the plain one must compute again.
+#[derive(Clone)]
+struct Suspects {
+    words: Span,
+    rows: usize,
+}
+
+/// How one dispatch shares out the work.
+struct Grid {
+    shader: &'static Shader,
+    /// The queries in a block.
+    rows: usize,
+    splits: usize,
+    partials: Option<Span>,
+    suspects: Option<Suspects>,
+}
+
+impl Attention<'_> {
+    fn blocks(&self, rows: usize) -> usize {
+        self.key_heads * self.queries.div_ceil(rows)
+    }
+
+    /// A dispatch with the constants and parameters of queries.glsl.
+    fn dispatch(&self, grid: Grid) -> Dispatch {
+        let Self { q, k, v, mask, ranges, sinks, .. } = *self;
+        let Grid { shader, rows, splits, partials, suspects } = grid;
+        let mut dispatch = Dispatch::new(shader, self.blocks(rows) * splits);
+        for operand in [q, k, v] {
+            dispatch = dispatch
+                .constants(operand.constants())
+                .read(operand.tensor)
+                .size(operand.matrix_pitch(2))
+                .uints([operand.pitch(), operand.step()]);
+        }
+        let strides = |tensor: Option<&Tensor>| {
+            [1, 0].map(|back| tensor.map_or(0, |tensor| stride(tensor, back)))
+        };
+        let (heads, tokens) = (q.tensor.shape[0], q.tensor.shape[1]);
+        let (qk_len, v_len) = (k.tensor.row_len(), v.tensor.row_len());
+        dispatch
+            .constants([dtype_code(mask), dtype_code(ranges), rows as u32])
+            .read_optional(mask)
+            .read_optional(ranges)
+            .read_optional(sinks)
+            .write(&self.results[0])
+            .write_optional(self.results.get(1))
+            .write_optional(suspects.as_ref().map(|suspects| &suspects.words))
+            .write_optional(partials)
+            .counters(if splits > 1 { self.blocks(rows) } else { 0 })
+            .uints(strides(mask))
+            .uints(strides(ranges))
+            .uints([dtype_code(sinks) as usize, strides(sinks)[1]])
+            .uints([
+                tokens,
+                heads,
+                self.ratio,
+                self.keys,
+                qk_len,
+                v_len,
+                splits,
+                suspects.map_or(0, |suspects| suspects.rows),
+            ])
+            .float(self.scale)
+            .float(self.softcap)
+            // Ranges usually leave most of a long cache unread.
+            .operations(
+                2 * heads * tokens * (qk_len + v_len) * self.keys
+                    / if ranges.is_some() { 4 } else { 1 },
+            )
+    }
+
+    /// Appends plain.comp, for all queries or only for the suspects.
+    fn push_plain(
+        &self,
+        kernel: &mut Kernel,
+        suspects: Option<Suspects>,
+        caps: &Caps,
+    ) -> Result<(), Refusal> {
+        let runs = [self.k, self.v].map(|operand| operand.tensor.row_len().div_ceil(8).max(1));
+        let widest = runs[0].max(runs[1]);
+        let lanes = (widest.div_ceil(tune("ARUNS", 1))).next_power_of_two().min(caps.subgroup_size);
+        let [k_runs, v_runs] = runs.map(|runs| runs.div_ceil(lanes));
+        // More rows share each key, but need more registers.
+        let most_rows = (tune("AROWS", 4) / k_runs.max(v_runs)).max(1);
+        let rows =
+            if suspects.is_some() { 1 << most_rows.ilog2() } else { most_rows.min(self.queries) };
+        let unroll =
+            if caps.software { 1 } else { (tune("AUNROLL", 4) / k_runs.max(v_runs)).max(1) };
+
+        let blocks = self.blocks(rows);
+        let shared =
+            |threads: usize| threads / caps.subgroup_size * rows * (32 * v_runs * lanes + 8) + 16;
+        let mut threads = match (caps.software, blocks >= caps.cores) {
+            (true, _) => caps.subgroup_size,
+            (false, true) => Dispatch::THREADS,
+            (false, false) => tune("ATHREADS", 256).min(caps.max_threads),
+        };
+        while shared(threads) > caps.shared_bytes && threads > caps.subgroup_size {
+            threads /= 2;
+        }
+        if shared(threads) > caps.shared_bytes || widest > 256 {
+            return Err(Refusal::because("a head has more than 2048 values"));
+        }
+
+        let split_keys = (threads / lanes * unroll).max(tune("AKEYS", 128));
+        let to_fill = (tune("AFILL", 2) * caps.cores / blocks).min(self.keys / split_keys);
+        let for_loops = if caps.software { self.keys.div_ceil(MAX_SPLIT_KEYS) } else { 1 };
+        let splits = to_fill.max(for_loops).max(1);
+        let partial_bytes = 16 * rows * (2 * v_runs * lanes + 1);
+        let partials = (splits > 1).then(|| kernel.scratch(blocks * splits * partial_bytes));
+        kernel.push(
+            self.dispatch(Grid {
+                shader: &shaders::FLASH_ATTN_PLAIN,
+                rows,
+                splits,
+                partials,
+                suspects,
+            })
+            .threads(threads)
+            .constants([lanes, k_runs, v_runs, unroll, split_keys].map(|size| size as u32)),
+        );
+        Ok(())
+    }
+}
+
+pub fn select(node: &Node, caps: &Caps) -> Selection {
+    let Op::FlashAttn { q, k, v, mask, ranges, sinks, scale, softcap, .. } = node.op()? else {
+        return Err(Refusal::NoKernel);
+    };
+    let (key_heads, keys) = (k.shape[0], k.shape[1]);
+    let ratio = q.shape[0] / key_heads;
+    let (queries, results) = (ratio * q.shape[1], &node.outputs[..]);
+    let (q, k, v) = (Operand::new(q)?, Operand::new(k)?, Operand::new(v)?);
+    let attention = Attention {
+        q,
+        k,
+        v,
+        mask,
+        ranges,
+        sinks,
+        scale,
+        softcap,
+        results,
+        key_heads,
+        ratio,
+        queries,
+        keys,
+    };
+    let mut kernel = Kernel::default();
+    attention.push_plain(&mut kernel, None, caps)?;
+    Ok(kernel)
+}

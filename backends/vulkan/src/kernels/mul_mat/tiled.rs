@@ -1,0 +1,136 @@
+//! The plain tier of the tiled product, in f32 arithmetic, for any dtypes and strides.
+
+use opdock_sdk::{Refusal, Tensor};
+use opdock_shaders as shaders;
+
+use super::Product;
+use super::problem::{ExpertTiles, Problem, Side, Tiles};
+use crate::dispatch::{Dispatch, Kernel, Selection};
+use crate::driver::adapter::Caps;
+use crate::kernels::operand::{Access, stride};
+use crate::settings::tune;
+
+/// What the index along an operand's stored rows is.
+#[derive(Clone, Copy)]
+enum Order {
+    AlongK,
+    AcrossK,
+    Patches,
+}
+
+/// A workgroup's tile, and each thread's share of it, as (m, n).
+#[derive(Clone, Copy)]
+struct Tiling {
+    tile: (usize, usize),
+    own: (usize, usize),
+}
+
+impl Tiling {
+    const LARGE: Self = Self { tile: (128, 64), own: (8, 8) };
+    const SMALL: Self = Self { tile: (64, 32), own: (4, 4) };
+
+    /// Larger tiles read less, if there are enough of them to fill the device.
+    fn new(m: usize, n: usize, batches: usize, caps: &Caps) -> Self {
+        let (tile_m, tile_n) = Self::LARGE.tile;
+        let fills =
+            m >= tile_m && n >= tile_n && (m / tile_m) * (n / tile_n) * batches >= caps.cores;
+        let large =
+            Self { tile: (tune("PM", 128), tune("PN", 64)), own: (tune("POM", 8), tune("PON", 8)) };
+        if fills && (tile_m + tile_n) * 144 <= caps.shared_bytes { large } else { Self::SMALL }
+    }
+
+    fn push(
+        self,
+        kernel: &mut Kernel,
+        problem: &Problem,
+        orders: [Order; 2],
+        caps: &Caps,
+        more: impl FnOnce(Dispatch) -> Dispatch,
+    ) {
+        let Self { tile: (m, n), own } = self;
+        let count = problem.m.div_ceil(m) * problem.n.div_ceil(n) * problem.batches();
+        let spare = if caps.software { 1 } else { 4 * caps.cores / count };
+        problem.push(kernel, Tiles { shader: &shaders::MUL_MAT_TILED, m, n, spare }, |dispatch| {
+            more(dispatch)
+                .threads(m / own.0 * n / own.1)
+                .constants(problem.x.constants)
+                .constants(orders.map(|order| order as u32))
+                .constants([own.0 as u32, own.1 as u32])
+        });
+    }
+}
+
+/// An `out_prod` with at most this many rows in its result, or terms in each sum, needs no tiles.
+const NARROW: usize = 4;
+
+pub(super) fn push(kernel: &mut Kernel, product: &Product, caps: &Caps) -> Result<(), Refusal> {
+    let (m, n, x) = (product.m(), product.n(), Side::of(&product.x)?);
+    if product.outer && product.w.dtype.is_float() && n.min(product.k()) <= NARROW {
+        let tile_m = Dispatch::THREADS;
+        let spare = 8 * caps.cores / (product.result_rows() * m.div_ceil(tile_m));
+        let tiles = Tiles { shader: &shaders::MUL_MAT_NARROW, m: tile_m, n: 1, spare };
+        Problem::new(product, x, None)?
+            .push(kernel, tiles, |dispatch| dispatch.constants([product.x.dtype.code()]));
+        return Ok(());
+    }
+    let (tiling, experts) = match product.ids {
+        Some(ids) => {
+            let experts = product.w.shape[0];
+            let tiling = Tiling::new(m, n / experts.max(1), experts, caps);
+            (
+                tiling,
+                Some(ExpertTiles::sort(kernel, product.node, ids, experts, tiling.tile.1, caps)),
+            )
+        }
+        None => (Tiling::new(m, n, product.result_rows() / n, caps), None),
+    };
+    let order = if product.outer { Order::AcrossK } else { Order::AlongK };
+    tiling.push(kernel, &Problem::new(product, x, experts)?, [order; 2], caps, |dispatch| dispatch);
+    Ok(())
+}
+
+/// A product of each image's patches, which are never stored, with the filters. `geometry` is the
+/// stride, the padding and the dilation.
+pub fn conv_2d(
+    filters: &Tensor,
+    images: &Tensor,
+    geometry: [[usize; 2]; 3],
+    out: &Tensor,
+    caps: &Caps,
+) -> Selection {
+    let mut flat = filters.clone();
+    flat.ty.shape = vec![filters.shape[0], filters.shape[1..].iter().product()];
+    flat.strides = flat.dense_strides();
+    let mut kernel = Kernel::default();
+    let mut x = Side::of(&flat)?;
+    if !filters.is_contiguous() {
+        return Err(Refusal::Strides);
+    }
+    x.span = filters.into();
+    let constants = [images.dtype.code(), Access::Strided as u32];
+    let problem = Problem {
+        w: Side {
+            span: images.into(),
+            constants,
+            pitch: 0,
+            step: 0,
+            batch_pitches: vec![stride(images, 3)],
+        },
+        x,
+        m: out.shape[2] * out.shape[3],
+        n: flat.shape[0],
+        k: flat.shape[1],
+        batch_axes: vec![(out.shape[0], 1)],
+        experts: None,
+        addend: None,
+        out,
+    };
+    let tiling = Tiling::new(problem.m, problem.n, out.shape[0], caps);
+    tiling.push(&mut kernel, &problem, [Order::Patches, Order::AlongK], caps, |dispatch| {
+        dispatch
+            .uints([images.shape[2], images.shape[3], filters.shape[2], filters.shape[3]])
+            .uints(geometry.concat())
+            .uints([stride(images, 2), stride(images, 1), stride(images, 0), out.shape[3]])
+    });
+    Ok(kernel)
+}
