@@ -1,41 +1,77 @@
 // Rotates pairs of values. A thread takes one pair, or two values past `dims`, of a few heads.
+//
+// With a GAIN it first applies rms_norm and mul to each head, and with IDS it then stores each token
+// as set_rows does. The norm needs whole subgroups in a head; each sums that head for itself.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 #define PUSHED_PARAMS \
-    uint64_t x, positions, factors, y; uvec3 x_strides; uint position_stride, factor_stride; \
-    uint tokens, heads, width, dims, heads_per_thread; vec4 frequencies;
+    uint64_t x, positions, factors, gain, ids, y; \
+    uvec3 x_strides; \
+    uint position_stride, factor_stride, tokens, heads, width, dims, heads_per_thread, rows; \
+    float eps; \
+    vec4 frequencies;
 #include "quads.glsl"
 #include "rope.glsl"
 
 layout(constant_id = 0) const uint X = F32;
-layout(constant_id = 1) const uint POSITIONS = I32;
-layout(constant_id = 2) const uint FACTORS = ABSENT;
-layout(constant_id = 3) const bool HALVES = false;
+layout(constant_id = 1) const uint Y = F32;
+layout(constant_id = 2) const bool HALVES = false;
+layout(constant_id = 3) const uint POSITIONS = I32;
+layout(constant_id = 4) const uint FACTORS = ABSENT;
+layout(constant_id = 5) const uint GAIN = ABSENT;
+layout(constant_id = 6) const uint IDS = ABSENT;
+
+vec2 load_pair(uint dtype, Row row, uvec2 columns) {
+    return vec2(load_float(dtype, address_in(row, columns.x)), load_float(dtype, address_in(row, columns.y)));
+}
+
+// The pair, normalised if there is a gain.
+vec2 load_x(Row head, uvec2 columns) {
+    vec2 pair = load_pair(X, head, columns);
+    if (GAIN == ABSENT) return pair;
+    float squares = 0;
+    for (uint i = 4 * gl_SubgroupInvocationID; i < p.width; i += 4 * SUBGROUP_SIZE) {
+        vec4 quad = load_quad(X, true, head, i, p.width);
+        squares += dot(quad, quad);
+    }
+    return pair * inversesqrt(subgroupAdd(squares) / float(p.width) + p.eps);
+}
 
 void main() {
+    uint pairs = ceil_div(p.width, 2), turning = p.dims / 2;
+    uint lanes = GAIN == ABSENT ? pairs : ceil_div(pairs, SUBGROUP_SIZE) * SUBGROUP_SIZE;
+    Walk walk = Walk(uvec4(lanes, ceil_div(p.heads, p.heads_per_thread), p.tokens, 1), 0);
     uvec4 at;
-    uvec4 extents = uvec4(ceil_div(p.width, 2), ceil_div(p.heads, p.heads_per_thread), p.tokens, 1);
-    if (!thread_point(Walk(extents, 0), at)) return;
-    uint pair = at.x, token = at.z, pairs = p.dims / 2;
-    bool turns = pair < pairs;
-    uvec2 columns = HALVES && turns ? pair + uvec2(0, pairs) : min(2 * pair + uvec2(0, 1), p.width - 1);
+    if (!point_of(walk, group_id() * THREADS + thread_id(), at)) return;
+    uint pair = at.x, head = at.y * p.heads_per_thread, token = at.z;
+    uint last_head = min(head + p.heads_per_thread, p.heads) - 1;
+    bool turns = pair < turning;
+    uvec2 columns = HALVES && turns ? pair + uvec2(0, turning) : min(2 * pair + uvec2(0, 1), p.width - 1);
 
-    // The first values are asked for before the angle is worked out.
-    uint head = at.y * p.heads_per_thread, last_head = min(head + p.heads_per_thread, p.heads) - 1;
-    Row x = Row(p.x + uint64_t(token) * p.x_strides.x + uint64_t(head) * p.x_strides.y, p.x_strides.z);
-    Row y = Row(p.y + (uint64_t(token) * p.heads + head) * p.width * element_size(X), element_size(X));
-    vec2 values = vec2(load_float(X, address_in(x, columns.x)), load_float(X, address_in(x, columns.y)));
+    // Every load is asked for before the first is waited for.
     int64_t position = load_int(POSITIONS, p.positions + uint64_t(token) * p.position_stride);
-    float factor = FACTORS != ABSENT && turns ? load_float(FACTORS, p.factors + uint64_t(pair) * p.factor_stride) : 1.0;
+    int64_t row = IDS == ABSENT ? int64_t(token) : load_int(IDS, p.ids + uint64_t(token) * element_size(IDS));
+    float factor = 1;
+    if (FACTORS != ABSENT && turns) factor = load_float(FACTORS, p.factors + uint64_t(pair) * p.factor_stride);
+    vec2 gain = GAIN == ABSENT ? vec2(1) : load_pair(GAIN, Row(p.gain, element_size(GAIN)), columns);
+    Row x = Row(p.x + uint64_t(token) * p.x_strides.x + uint64_t(head) * p.x_strides.y, p.x_strides.z);
+    vec2 values = load_x(x, columns);
     vec2 rotation = rope_cos_sin(p.frequencies, pair, position, factor);
 
+    if (IDS != ABSENT && uint64_t(row) >= p.rows) {
+        if (row != -1) report_bad_index();
+        return;
+    }
+    Row y = Row(p.y + (uint64_t(row) * p.heads + head) * p.width * element_size(Y), element_size(Y));
     while (true) {
-        if (turns) values = rotated(values, rotation);
-        store_float(X, address_in(y, columns.x), values.x);
-        store_float(X, address_in(y, columns.y), values.y);
+        values = turns ? rotated(values * gain, rotation) : values * gain;
+        if (pair < pairs) {
+            store_float(Y, address_in(y, columns.x), values.x);
+            store_float(Y, address_in(y, columns.y), values.y);
+        }
         if (head++ == last_head) break;
         x.start += p.x_strides.y;
         y.start += uint64_t(p.width) * y.stride;
-        values = vec2(load_float(X, address_in(x, columns.x)), load_float(X, address_in(x, columns.y)));
+        values = load_x(x, columns);
     }
 }

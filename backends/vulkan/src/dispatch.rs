@@ -14,6 +14,11 @@ use crate::{ALIGNMENT, pack};
 /// A node's kernel, or why there is none.
 pub type Selection = Result<Kernel, Refusal>;
 
+/// Refuses a group that a fused kernel does not fit. No user reads that refusal.
+pub fn require(fits: bool) -> Result<(), Refusal> {
+    if fits { Ok(()) } else { Err(Refusal::NoKernel) }
+}
+
 /// The dispatches that compute a node or a fused group. They take effect in order; barriers follow
 /// from what each reads and writes.
 #[derive(Default)]

@@ -20,6 +20,9 @@ struct Pattern {
 const PATTERNS: &[Pattern] = &[
     Pattern { candidates: mul_mat::fused::candidates, select: mul_mat::fused::select },
     Pattern { candidates: mul_mat::fused::candidates, select: mul_mat::fused::select_with_norm },
+    Pattern { candidates: rope::candidates, select: rope::select },
+    Pattern { candidates: rows::gained_candidates, select: rows::gained },
+    Pattern { candidates: routing::candidates, select: routing::select },
 ];
 
 /// The kernel of a group that [`prepare`] made.

@@ -46,7 +46,7 @@ pub fn select(node: &Node, caps: &Caps) -> Selection {
             mul_mat::conv_2d(w, x, [stride, padding, dilation], out, caps)
         }
         Op::FlashAttn { .. } => flash_attn::select(node, caps),
-        Op::Rope { .. } => rope::select(op, out, caps),
+        Op::Rope { .. } => rope::select(&[node], caps),
         Op::GatedDeltaNet { q, k, v, g, beta, slots, lengths, .. } => {
             let results = [out, &node.outputs[1]];
             recurrent::gated_delta_net([q, k, v, g, beta], [slots, lengths], results, caps)

@@ -10,6 +10,7 @@ pub mod mul_mat;
 pub mod operand;
 pub mod recurrent;
 pub mod rope;
+pub mod routing;
 pub mod rows;
 pub mod sort;
 pub mod walk;

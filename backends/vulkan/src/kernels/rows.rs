@@ -1,11 +1,11 @@
 //! Reductions, norms, `soft_max` and `cumsum`: the kernels on the skeleton of rows.glsl.
 
-use opdock_sdk::{DType, Refusal, Tensor};
+use opdock_sdk::{DType, Matcher, Node, Op, Refusal, Tensor};
 use opdock_shaders::{self as shaders, Shader};
 
 use super::movement::copy;
 use super::walk::{Operand, Walk, code_of};
-use crate::dispatch::{Kernel, Selection, Span};
+use crate::dispatch::{Kernel, Selection, Span, require};
 use crate::driver::adapter::Caps;
 
 /// The longest row; a shader's index may run a little past it.
@@ -179,6 +179,41 @@ pub fn norm(
 ) -> Selection {
     let job = Job::new(&shaders::ROWS_NORM, x, Operand::dense(out, out.dtype, &x.shape));
     Job { kind: norm as u32, attr: eps, other: gain, ..job }.select(caps)
+}
+
+/// The input of a binary node that is not `link`. The other must be, and give the result its shape.
+pub fn other_input<'a>(node: &'a Node, link: &Tensor) -> Result<&'a Tensor, Refusal> {
+    require(node.output().ty == link.ty)?;
+    match node.op()? {
+        Op::Binary { a, b, .. } if a == link => Ok(b),
+        Op::Binary { a, b, .. } if b == link => Ok(a),
+        _ => Err(Refusal::NoKernel),
+    }
+}
+
+/// An `rms_norm` of f32 values, and the `mul` after it.
+#[derive(Clone, Copy)]
+pub struct Gained<'a> {
+    pub x: &'a Tensor,
+    pub eps: f32,
+    pub gain: &'a Tensor,
+}
+
+impl<'a> Gained<'a> {
+    pub fn of([norm, mul]: [&'a Node; 2]) -> Result<Self, Refusal> {
+        let Op::RmsNorm { x, eps } = norm.op()? else { return Err(Refusal::NoKernel) };
+        require(x.dtype == DType::F32)?;
+        Ok(Self { x, eps, gain: other_input(mul, norm.output())? })
+    }
+}
+
+pub fn gained_candidates(matcher: &Matcher, start: usize) -> Vec<Vec<usize>> {
+    matcher.chain(start, ["rms_norm", "mul"]).map(Vec::from).into_iter().collect()
+}
+
+pub fn gained(nodes: &[&Node], caps: &Caps) -> Selection {
+    let Gained { x, eps, gain } = Gained::of([nodes[0], nodes[1]])?;
+    norm(Norm::Rms, x, eps, Some(gain), nodes[1].output(), caps)
 }
 
 pub fn group_norm(x: &Tensor, groups: usize, eps: f32, out: &Tensor, caps: &Caps) -> Selection {
