@@ -33,11 +33,13 @@ macro_rules! dtypes {
             }
 
             /// Values in one block.
+            #[inline]
             pub const fn block_len(self) -> usize {
                 match self { $(Self::$variant => $len),* }
             }
 
             /// Bytes in one block.
+            #[inline]
             pub const fn block_bytes(self) -> usize {
                 match self { $(Self::$variant => $bytes),* }
             }
@@ -103,6 +105,7 @@ impl DType {
     }
 
     /// Whether this is a quantised format.
+    #[inline]
     pub const fn is_block(self) -> bool {
         self.block_len() > 1
     }
@@ -113,6 +116,7 @@ impl DType {
     }
 
     /// Bytes in `len` values, which must be whole blocks.
+    #[inline]
     pub const fn row_bytes(self, len: usize) -> usize {
         len / self.block_len() * self.block_bytes()
     }
