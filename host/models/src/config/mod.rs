@@ -1,0 +1,215 @@
+//! A model's hyperparameters, read from GGUF metadata or from config.json into one form.
+
+mod rope;
+
+use opdock::ops::RopePairs;
+
+pub(crate) use self::rope::Rope;
+use crate::arch::Architecture;
+use crate::error::Result;
+use crate::files::{Checkpoint, Setting, Settings};
+
+/// The sizes of a model.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// Transformer blocks.
+    pub layers: usize,
+    /// Values in the residual stream, for each token.
+    pub width: usize,
+    /// Query heads.
+    pub heads: usize,
+    /// Key and value heads.
+    pub kv_heads: usize,
+    /// Values in one head.
+    pub head_size: usize,
+    /// The longest text that the model was trained on, in tokens.
+    pub trained_context: usize,
+    pub(crate) eps: f32,
+    /// What the product of a query and a key is multiplied by.
+    pub(crate) attention_scale: f32,
+    pub(crate) rope: Rope,
+    pub(crate) experts: Option<Experts>,
+    pub(crate) window: Option<Window>,
+    /// Logits are squashed by tanh into this magnitude.
+    pub(crate) logit_cap: Option<f32>,
+}
+
+/// A mixture of experts.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Experts {
+    pub(crate) count: usize,
+    /// How many of them each token visits.
+    pub(crate) used: usize,
+    /// Whether the weights of the visited ones are rescaled to sum to 1.
+    pub(crate) normalised: bool,
+}
+
+/// Attention that sees only the latest tokens, in some layers or all.
+#[derive(Clone, Debug)]
+pub(crate) struct Window {
+    /// Keys that a query sees, its own included.
+    pub(crate) size: usize,
+    /// Whether a layer slides. The pattern repeats.
+    pub(crate) pattern: Vec<bool>,
+    /// The rope of the sliding layers.
+    pub(crate) rope: Rope,
+}
+
+/// No head is near this size; the bound keeps a damaged file from asking for a huge rope table.
+const MAX_HEAD_SIZE: usize = 1 << 16;
+
+impl Config {
+    pub(crate) fn read(checkpoint: &Checkpoint, architecture: &Architecture) -> Result<Self> {
+        let keys = Keys::new(checkpoint, architecture);
+        let width = keys.count("embedding_length", &["hidden_size", "n_embd"])?;
+        let heads = keys.count("attention.head_count", &["num_attention_heads", "n_head"])?;
+        let kv_heads =
+            keys.get("attention.head_count_kv", &["num_key_value_heads"])?.unwrap_or(heads);
+        let head_size = keys.get("attention.key_length", &["head_dim"])?.unwrap_or(width / heads);
+        if !heads.is_multiple_of(kv_heads) {
+            return Err(keys
+                .settings
+                .error(format!("{heads} heads cannot share {kv_heads} key and value heads")));
+        }
+        if !(1..=MAX_HEAD_SIZE).contains(&head_size) {
+            return Err(keys
+                .settings
+                .error(format!("its heads have {head_size} values, not 1 to {MAX_HEAD_SIZE}")));
+        }
+        let trained_context =
+            keys.get("context_length", &["max_position_embeddings", "n_positions"])?;
+        let trained_context = trained_context.filter(|&tokens| tokens > 0).unwrap_or(2048);
+        let eps = match keys.get("attention.layer_norm_rms_epsilon", &["rms_norm_eps"])? {
+            Some(eps) => eps,
+            None => {
+                keys.get("attention.layer_norm_epsilon", &["layer_norm_epsilon"])?.unwrap_or(1e-6)
+            }
+        };
+        let activation =
+            keys.get::<String>("", &["hidden_activation", "hidden_act", "activation_function"])?;
+        if let Some(other) =
+            activation.filter(|name| !architecture.activations.contains(&name.as_str()))
+        {
+            return Err(keys.settings.error(format!(
+                "{} with the activation {other:?} is not supported",
+                architecture.name
+            )));
+        }
+        let pairs = if checkpoint.is_gguf() { architecture.gguf_pairs } else { RopePairs::Halves };
+        let rope = Rope::read(&keys, "full_attention", head_size, trained_context, pairs)?;
+        let mut config = Self {
+            layers: keys.count("block_count", &["num_hidden_layers", "n_layer"])?,
+            width,
+            heads,
+            kv_heads,
+            head_size,
+            trained_context,
+            eps,
+            attention_scale: (head_size as f32).powf(-0.5),
+            experts: Experts::read(&keys)?,
+            window: None,
+            logit_cap: keys
+                .get("final_logit_softcapping", &["final_logit_softcapping"])?
+                .filter(|&cap| cap > 0.0),
+            rope,
+        };
+        (architecture.configure)(&keys, &mut config)?;
+        Ok(config)
+    }
+}
+
+impl Experts {
+    fn read(keys: &Keys) -> Result<Option<Self>> {
+        let count = keys.get("expert_count", &["num_experts", "num_local_experts"])?.unwrap_or(0);
+        if count == 0 {
+            return Ok(None);
+        }
+        let used = keys.count("expert_used_count", &["num_experts_per_tok"])?;
+        if used > count {
+            return Err(keys
+                .settings
+                .error(format!("each token is to use {used} of its {count} experts")));
+        }
+        Ok(Some(Self {
+            count,
+            used,
+            normalised: keys.get("", &["norm_topk_prob"])?.unwrap_or(true),
+        }))
+    }
+}
+
+impl Window {
+    /// The window, if the model has one. Unless the settings list the layers, every `period`th
+    /// layer sees all keys; with no period, every layer slides.
+    pub(crate) fn read(keys: &Keys, rope: Rope, period: Option<usize>) -> Result<Option<Self>> {
+        const MAX_PERIOD: usize = 1 << 12;
+
+        let Some(size) =
+            keys.get("attention.sliding_window", &["sliding_window"])?.filter(|&size| size > 0)
+        else {
+            return Ok(None);
+        };
+        let listed =
+            keys.get::<Vec<String>>("", &["layer_types"])?.filter(|kinds| !kinds.is_empty());
+        let period =
+            keys.get("attention.sliding_window_pattern", &["sliding_window_pattern"])?.or(period);
+        let pattern = match (listed, period) {
+            (Some(kinds), _) => kinds.iter().map(|kind| kind == "sliding_attention").collect(),
+            (None, Some(period @ 1..=MAX_PERIOD)) => {
+                (1..=period).map(|layer| layer != period).collect()
+            }
+            (None, _) => vec![true],
+        };
+        Ok(Some(Self { size, pattern, rope }))
+    }
+
+    pub(crate) fn covers(&self, layer: usize) -> bool {
+        self.pattern[layer % self.pattern.len()]
+    }
+}
+
+/// Reads a setting by whichever of its names the model's format uses.
+pub(crate) struct Keys<'a> {
+    pub(crate) settings: &'a Settings,
+    pub(crate) is_gguf: bool,
+    /// `llama.` in a GGUF file; `text_config/` in the config.json of a model that also sees images.
+    prefix: String,
+    /// What transformers assumes where config.json is silent.
+    defaults: &'static [(&'static str, f64)],
+}
+
+impl<'a> Keys<'a> {
+    fn new(checkpoint: &'a Checkpoint, architecture: &Architecture) -> Self {
+        let (settings, is_gguf) = (&checkpoint.settings, checkpoint.is_gguf());
+        let prefix = match settings.value("text_config") {
+            _ if is_gguf => format!("{}.", architecture.name),
+            Some(_) => "text_config/".to_owned(),
+            None => String::new(),
+        };
+        Self {
+            settings,
+            is_gguf,
+            prefix,
+            defaults: if is_gguf { &[] } else { architecture.defaults },
+        }
+    }
+
+    /// The setting named `gguf` (empty if GGUF has none), or the first of `json` that is there.
+    pub(crate) fn get<T: Setting>(&self, gguf: &str, json: &[&str]) -> Result<Option<T>> {
+        let names = if self.is_gguf { &[gguf] } else { json };
+        let found = names
+            .iter()
+            .find_map(|name| self.settings.get(&format!("{}{name}", self.prefix)).transpose());
+        let default = || self.defaults.iter().find(|(name, _)| names.contains(name));
+        Ok(found.transpose()?.or_else(|| T::from_value(&default()?.1.into())))
+    }
+
+    /// A count that must be there, and above zero.
+    fn count(&self, gguf: &str, json: &[&str]) -> Result<usize> {
+        let name = if self.is_gguf { gguf } else { json[0] };
+        let missing =
+            || self.settings.error(format!("the setting {}{name} is missing or 0", self.prefix));
+        self.get(gguf, json)?.filter(|&count| count > 0).ok_or_else(missing)
+    }
+}

@@ -1,0 +1,60 @@
+//! What can go wrong while a model is fetched, opened or run.
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+/// The result of this crate's calls.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure, with a message that names its cause.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A file is missing, damaged, or describes something that opdock does not run.
+    #[error("{}: {cause}", path.display())]
+    File {
+        /// The file or folder at fault.
+        path: PathBuf,
+        /// What is wrong with it.
+        cause: String,
+    },
+    /// A model could not be downloaded.
+    #[error("cannot download {name}: {cause}")]
+    Hub {
+        /// The repository, and the file if one is at fault.
+        name: String,
+        /// What went wrong.
+        cause: String,
+    },
+    /// More tokens were fed than the cache holds.
+    #[error("{tokens} tokens do not fit in a context of {context}; raise it with --context")]
+    ContextFull {
+        /// The length that the sequence would have had.
+        tokens: usize,
+        /// The most that it may have.
+        context: usize,
+    },
+    /// An argument is out of range, or text could not be turned into tokens or back.
+    #[error("{0}")]
+    Invalid(String),
+    /// The runtime refused or failed.
+    #[error(transparent)]
+    Runtime(#[from] opdock::Error),
+}
+
+impl Error {
+    pub(crate) fn file(path: &Path, cause: impl Display) -> Self {
+        Self::File { path: path.to_owned(), cause: cause.to_string() }
+    }
+}
+
+/// Names the file that an error is about.
+pub(crate) trait InFile<T> {
+    fn in_file(self, path: &Path) -> Result<T>;
+}
+
+impl<T, E: Display> InFile<T> for Result<T, E> {
+    fn in_file(self, path: &Path) -> Result<T> {
+        self.map_err(|cause| Error::file(path, cause))
+    }
+}

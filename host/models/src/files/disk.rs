@@ -1,0 +1,68 @@
+//! Opens files, and recognises what people end up with in place of a model.
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::path::{Component, Path};
+use std::sync::Arc;
+
+use memmap2::Mmap;
+use serde::de::DeserializeOwned;
+
+use crate::error::{Error, InFile, Result};
+
+/// Maps a regular file, unless its first bytes show that it is no part of a model.
+pub(crate) fn map(path: &Path) -> Result<Arc<Mmap>> {
+    match path.metadata() {
+        Ok(about) if about.is_file() => {}
+        Ok(_) => return Err(Error::file(path, "not a regular file")),
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            return Err(Error::file(path, "no such file"));
+        }
+        Err(error) => return Err(Error::file(path, error)),
+    }
+    let file = File::open(path).in_file(path)?;
+    // SAFETY: the mapping is only read. As for any mapped file, the user must not change it while
+    // it is open; docs/models.md says so.
+    let bytes = unsafe { Mmap::map(&file) }.in_file(path)?;
+    match impostor(&bytes) {
+        Some(cause) => Err(Error::file(path, cause)),
+        None => Ok(Arc::new(bytes)),
+    }
+}
+
+/// Reads a UTF-8 file, without its byte-order mark.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let bytes = map(path)?;
+    let text = str::from_utf8(&bytes)
+        .map_err(|_| Error::file(path, "not UTF-8 text; save it as UTF-8"))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// Reads a JSON file.
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(&read_text(path)?)
+        .map_err(|error| Error::file(path, format!("bad JSON: {error}")))
+}
+
+/// Whether `name`, joined to a folder, stays inside it.
+pub(crate) fn stays_inside(name: &str) -> bool {
+    !name.is_empty()
+        && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+}
+
+fn impostor(bytes: &[u8]) -> Option<&'static str> {
+    const SIGNATURES: [(&[u8], &str); 7] = [
+        (b"version https://git-lfs", "a Git LFS pointer, not the file itself; run `git lfs pull`"),
+        (b"<!doctype html", "an HTML page, not a model; download the raw file"),
+        (b"<html", "an HTML page, not a model; download the raw file"),
+        (b"pk\x03\x04", "a zip archive or a PyTorch checkpoint; opdock reads GGUF and safetensors"),
+        (b"lmgg", "the old GGML format; convert it to GGUF"),
+        (b"fmgg", "the old GGML format; convert it to GGUF"),
+        (b"tjgg", "the old GGML format; convert it to GGUF"),
+    ];
+    if bytes.is_empty() {
+        return Some("the file is empty");
+    }
+    let start = bytes[..bytes.len().min(256)].trim_ascii_start().to_ascii_lowercase();
+    SIGNATURES.iter().find(|(signature, _)| start.starts_with(signature)).map(|&(_, cause)| cause)
+}

@@ -1,0 +1,259 @@
+//! GGUF files, versions 2 and 3, whole or split into parts.
+//!
+//! ```text
+//! "GGUF" | version | tensor count | key count | keys and values | tensor table | padding | data
+//! ```
+
+mod reader;
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use memmap2::Mmap;
+use opdock::DType;
+use serde_json::Map;
+
+use self::reader::{ARRAY, Parsed, Reader, STRING};
+use super::{Settings, StoredTensor, Tensors, disk};
+use crate::error::{Error, InFile, Result};
+
+const DEFAULT_ALIGNMENT: usize = 32;
+const MAX_KEYS: usize = 1 << 16;
+const MAX_TENSORS: usize = 1 << 18;
+const MAX_RANK: u32 = 4;
+/// The longest array that is decoded. The largest vocabularies have half a million merges.
+const MAX_ARRAY: usize = 1 << 22;
+/// The least that a key with its value, and a row of the tensor table, can take.
+const KEY_BYTES: usize = 13;
+const TENSOR_BYTES: usize = 24;
+
+/// The metadata arrays, which stay in the file until they are asked for: a vocabulary is large,
+/// and most commands need none.
+pub(crate) struct Arrays {
+    path: PathBuf,
+    file: Arc<Mmap>,
+    positions: HashMap<String, usize>,
+}
+
+/// A parsed file, or all the parts of a split one.
+pub(crate) struct Gguf {
+    pub(crate) settings: Settings,
+    pub(crate) arrays: Arrays,
+    pub(crate) tensors: Tensors,
+}
+
+impl Gguf {
+    /// Opens a file. If it is one part of a split model, opens the others too.
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        let given = Self::open_part(path)?;
+        let count = given.settings.get::<usize>("split.count")?.unwrap_or(1);
+        if count <= 1 {
+            return Ok(given);
+        }
+        let names = path.file_name().and_then(|name| part_names(name.to_str()?));
+        let names = names.filter(|names| names.len() == count).ok_or_else(|| {
+            Error::file(
+                path,
+                format!(
+                    "one of {count} parts, whose names must end like -00001-of-{count:05}.gguf"
+                ),
+            )
+        })?;
+        let open = |name: &String| match path.with_file_name(name) {
+            part if part.exists() => Self::open_part(&part),
+            part => Err(Error::file(
+                &part,
+                format!("this part of a model split into {count} is missing"),
+            )),
+        };
+        let mut whole = open(&names[0])?;
+        for name in &names[1..] {
+            for (name, tensor) in open(name)?.tensors {
+                insert_once(&mut whole.tensors, name, tensor).in_file(path)?;
+            }
+        }
+        Ok(whole)
+    }
+
+    fn open_part(path: &Path) -> Result<Self> {
+        let file = disk::map(path)?;
+        let mut reader = Reader::new(&file, 0);
+        let (tensor_count, key_count) = read_preamble(&mut reader).in_file(path)?;
+        let mut settings = Settings { path: path.to_owned(), values: Map::new() };
+        let mut arrays =
+            Arrays { path: path.to_owned(), file: Arc::clone(&file), positions: HashMap::new() };
+        for _ in 0..key_count {
+            read_key(&mut reader, &mut settings, &mut arrays).in_file(path)?;
+        }
+        let alignment = settings.get("general.alignment")?.unwrap_or(DEFAULT_ALIGNMENT);
+        if alignment == 0 {
+            return Err(settings.error("general.alignment is 0"));
+        }
+        let tensors = read_tensors(&mut reader, tensor_count, alignment, &file).in_file(path)?;
+        Ok(Self { settings, arrays, tensors })
+    }
+}
+
+impl Arrays {
+    /// The array of strings at `key`; empty if there is none.
+    pub(crate) fn strings(&self, key: &str) -> Result<Vec<Cow<'_, str>>> {
+        self.decode(key, |reader, kind| match kind {
+            STRING => reader.string(),
+            _ => Err(format!("{key} must hold text")),
+        })
+    }
+
+    /// The array of numbers at `key`; empty if there is none.
+    pub(crate) fn numbers(&self, key: &str) -> Result<Vec<f64>> {
+        self.decode(key, |reader, kind| {
+            let value = reader.scalar(kind)?;
+            let number = value.as_f64().or_else(|| value.as_str()?.parse().ok());
+            number.ok_or_else(|| format!("{key} must hold numbers"))
+        })
+    }
+
+    fn decode<'a, T>(
+        &'a self,
+        key: &str,
+        element: impl Fn(&mut Reader<'a>, u32) -> Parsed<T>,
+    ) -> Result<Vec<T>> {
+        let Some(&position) = self.positions.get(key) else { return Ok(Vec::new()) };
+        let mut reader = Reader::new(&self.file, position);
+        let (kind, len) = reader.array().in_file(&self.path)?;
+        within_limit(len, MAX_ARRAY, &format!("values in {key}")).in_file(&self.path)?;
+        (0..len).map(|_| element(&mut reader, kind)).collect::<Parsed<_>>().in_file(&self.path)
+    }
+}
+
+/// The names of all the parts, if `name` is like `stem-00002-of-00003.gguf`.
+pub(crate) fn part_names(name: &str) -> Option<Vec<String>> {
+    let (numbered, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+    let (stem, index) = numbered.rsplit_once('-')?;
+    let is_number =
+        |digits: &str| digits.len() == 5 && digits.bytes().all(|byte| byte.is_ascii_digit());
+    let parts = count
+        .parse::<usize>()
+        .ok()
+        .filter(|&parts| parts > 0 && is_number(count) && is_number(index))?;
+    Some((1..=parts).map(|part| format!("{stem}-{part:05}-of-{count}.gguf")).collect())
+}
+
+/// Checks the signature and the version, and gives the numbers of tensors and of keys.
+fn read_preamble(reader: &mut Reader) -> Parsed<(usize, usize)> {
+    if reader.fixed().ok() != Some(*b"GGUF") {
+        return Err(
+            "not a GGUF file; a model is a GGUF file or a folder with config.json and safetensors"
+                .into(),
+        );
+    }
+    match reader.u32()? {
+        2 | 3 => {}
+        version if matches!(version.swap_bytes(), 1..=3) => {
+            return Err("a big-endian GGUF file; opdock reads little-endian ones".into());
+        }
+        version => return Err(format!("GGUF version {version}; opdock reads versions 2 and 3")),
+    }
+    let tensors = within_limit(reader.count("tensors", TENSOR_BYTES)?, MAX_TENSORS, "tensors")?;
+    let keys = within_limit(reader.count("metadata keys", KEY_BYTES)?, MAX_KEYS, "metadata keys")?;
+    Ok((tensors, keys))
+}
+
+fn within_limit(count: usize, limit: usize, things: &str) -> Parsed<usize> {
+    if count <= limit {
+        Ok(count)
+    } else {
+        Err(format!("it has {count} {things}, and the limit is {limit}"))
+    }
+}
+
+fn read_key(reader: &mut Reader, settings: &mut Settings, arrays: &mut Arrays) -> Parsed<()> {
+    let key = reader.string()?.into_owned();
+    let value = match reader.u32()? {
+        ARRAY => {
+            arrays.positions.insert(key.clone(), reader.position);
+            format!("[{} values]", reader.skip_array(0)?).into()
+        }
+        kind => reader.scalar(kind)?,
+    };
+    settings.values.insert(key, value);
+    Ok(())
+}
+
+fn read_tensors(
+    reader: &mut Reader,
+    count: usize,
+    alignment: usize,
+    file: &Arc<Mmap>,
+) -> Parsed<Tensors> {
+    let table = (0..count).map(|_| read_tensor(reader, file)).collect::<Parsed<Vec<_>>>()?;
+    let data = reader.position.next_multiple_of(alignment);
+    let mut tensors = Tensors::new();
+    let mut end = 0;
+    for (name, mut tensor) in table {
+        tensor.offset = tensor.offset.saturating_add(data);
+        end = end.max(tensor.offset.saturating_add(tensor.len));
+        insert_once(&mut tensors, name, tensor)?;
+    }
+    if end > file.len() {
+        return Err(format!(
+            "cut short: its tensors need {end} bytes, but it has {}; download it again",
+            file.len()
+        ));
+    }
+    Ok(tensors)
+}
+
+/// One row of the table. The offset still counts from the start of the data.
+fn read_tensor(reader: &mut Reader, file: &Arc<Mmap>) -> Parsed<(String, StoredTensor)> {
+    let name = reader.string()?.into_owned();
+    let rank = reader.u32()?;
+    if rank > MAX_RANK {
+        return Err(format!(
+            "damaged: tensor {name:.80} has {rank} axes, and GGUF allows {MAX_RANK}"
+        ));
+    }
+    let mut size = || reader.u64().map(|size| usize::try_from(size).unwrap_or(usize::MAX));
+    let mut shape = (0..rank).map(|_| size()).collect::<Parsed<Vec<_>>>()?;
+    shape.reverse(); // GGUF lists the innermost extent first.
+    let code = reader.u32()?;
+    let dtype = DType::from_code(code)
+        .ok_or_else(|| format!("tensor {name:.80} has {}", unsupported_type(code)))?;
+    let len = super::byte_len(dtype, &shape).ok_or_else(|| {
+        format!("damaged: tensor {name:.80} cannot be {dtype} with the shape {shape:?}")
+    })?;
+    let offset = usize::try_from(reader.u64()?).unwrap_or(usize::MAX);
+    Ok((name, StoredTensor { dtype, shape, file: Arc::clone(file), offset, len }))
+}
+
+fn insert_once(tensors: &mut Tensors, name: String, tensor: StoredTensor) -> Parsed<()> {
+    if tensors.contains_key(&name) {
+        return Err(format!("damaged: there are two tensors named {name:.80}"));
+    }
+    tensors.insert(name, tensor);
+    Ok(())
+}
+
+fn unsupported_type(code: u32) -> String {
+    let name = match code {
+        9 => "q8_1",
+        15 => "q8_k",
+        16 => "iq2_xxs",
+        17 => "iq2_xs",
+        18 => "iq3_xxs",
+        19 => "iq1_s",
+        21 => "iq3_s",
+        22 => "iq2_s",
+        24 => "i8",
+        25 => "i16",
+        28 => "f64",
+        29 => "iq1_m",
+        34 => "tq1_0",
+        35 => "tq2_0",
+        _ => return format!("the unknown type {code}"),
+    };
+    format!(
+        "the type {name} ({code}), which opdock does not support; use a file such as q4_k_m or q8_0"
+    )
+}

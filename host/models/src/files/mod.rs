@@ -1,0 +1,119 @@
+//! A model as it lies on disk: its settings and its memory-mapped tensors, in either format.
+
+pub(crate) mod disk;
+pub(crate) mod folder;
+pub(crate) mod gguf;
+mod settings;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use memmap2::Mmap;
+use opdock::DType;
+use serde_json::{Map, Value};
+
+use self::gguf::Gguf;
+pub(crate) use self::settings::{Setting, Settings};
+use crate::error::{Error, Result};
+
+type Tensors = BTreeMap<String, StoredTensor>;
+
+/// A tensor in a mapped file, whose bytes are known to lie inside it.
+#[derive(Clone, Debug)]
+pub struct StoredTensor {
+    /// The type of its elements.
+    pub dtype: DType,
+    /// Its extents, in NumPy's order.
+    pub shape: Vec<usize>,
+    pub(crate) file: Arc<Mmap>,
+    pub(crate) offset: usize,
+    len: usize,
+}
+
+impl StoredTensor {
+    /// The stored bytes.
+    pub fn bytes(&self) -> &[u8] {
+        &self.file[self.offset..][..self.len]
+    }
+}
+
+/// Where the two formats keep what is neither a setting nor a tensor.
+pub(crate) enum Format {
+    Gguf(gguf::Arrays),
+    Folder(PathBuf),
+}
+
+/// The opened files of a model, of whatever architecture.
+pub struct Checkpoint {
+    pub(crate) format: Format,
+    pub(crate) settings: Settings,
+    tensors: Tensors,
+}
+
+impl Checkpoint {
+    /// Opens a GGUF file (any part of a split one), or a folder in Hugging Face's layout (or its
+    /// config.json, or one of its safetensors files). Only headers are read.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let names_folder = path.ends_with(folder::CONFIG)
+            || path.extension().is_some_and(|end| end == "safetensors");
+        match path.parent() {
+            _ if path.is_dir() => Self::open_folder(path),
+            Some(parent) if names_folder && path.is_file() => {
+                Self::open_folder(&Path::new(".").join(parent))
+            }
+            _ => {
+                let Gguf { settings, arrays, tensors } = Gguf::open(path)?;
+                Ok(Self { format: Format::Gguf(arrays), settings, tensors })
+            }
+        }
+    }
+
+    fn open_folder(path: &Path) -> Result<Self> {
+        let config = path.join(folder::CONFIG);
+        if !config.exists() {
+            return Err(Error::file(
+                path,
+                "no config.json here; name a model's folder, or a GGUF file itself",
+            ));
+        }
+        let settings = Settings::read(&config)?;
+        Ok(Self {
+            format: Format::Folder(path.to_owned()),
+            settings,
+            tensors: folder::read_tensors(path)?,
+        })
+    }
+
+    /// The folder, or the GGUF file (its first part, if it is split).
+    pub fn path(&self) -> &Path {
+        match &self.format {
+            Format::Gguf(_) => &self.settings.path,
+            Format::Folder(path) => path,
+        }
+    }
+
+    /// The GGUF metadata, where an array stands as its length, or the contents of config.json.
+    pub fn metadata(&self) -> &Map<String, Value> {
+        &self.settings.values
+    }
+
+    /// The tensors, by the names that they have in the files.
+    pub fn tensors(&self) -> &BTreeMap<String, StoredTensor> {
+        &self.tensors
+    }
+
+    pub(crate) fn is_gguf(&self) -> bool {
+        matches!(self.format, Format::Gguf(_))
+    }
+}
+
+/// The size of a dense tensor, unless it overflows or its rows are not whole blocks.
+fn byte_len(dtype: DType, shape: &[usize]) -> Option<usize> {
+    let (&row, outer) = shape.split_last().unwrap_or((&1, &[]));
+    let blocks = row.is_multiple_of(dtype.block_len()).then(|| row / dtype.block_len())?;
+    outer
+        .iter()
+        .try_fold(blocks.checked_mul(dtype.block_bytes())?, |len, &extent| len.checked_mul(extent))
+}

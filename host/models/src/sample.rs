@@ -1,0 +1,122 @@
+//! Chooses the next token from logits: greedily, or by temperature, top-k and top-p.
+
+use crate::error::{Error, Result};
+
+/// How to choose tokens. The default is greedy.
+#[derive(Clone, Copy, Debug)]
+pub struct Sampling {
+    /// Divides the logits; 0 always takes the likeliest token.
+    pub temperature: f32,
+    /// Keeps the likeliest `top_k` tokens; 0 keeps all.
+    pub top_k: usize,
+    /// Of those, keeps the fewest whose probabilities reach `top_p`.
+    pub top_p: f32,
+    /// The same seed gives the same choices.
+    pub seed: u64,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self { temperature: 0.0, top_k: 40, top_p: 0.95, seed: 0 }
+    }
+}
+
+/// A seeded source of choices.
+pub struct Sampler {
+    sampling: Sampling,
+    random: fastrand::Rng,
+    /// Tokens with their logits, and later with their weights.
+    candidates: Vec<(u32, f32)>,
+}
+
+impl Sampler {
+    /// Starts the sequence of choices that the seed stands for.
+    pub fn new(sampling: Sampling) -> Self {
+        Self { sampling, random: fastrand::Rng::with_seed(sampling.seed), candidates: Vec::new() }
+    }
+
+    /// Chooses a token. Of equal logits, the first ranks higher.
+    pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
+        let Sampling { temperature, top_k, top_p, .. } = self.sampling;
+        let best = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        if !best.is_finite() || logits.iter().fold(false, |found, logit| found | logit.is_nan()) {
+            return Err(Error::Invalid(
+                "the model's logits are not finite; its weights may be damaged".into(),
+            ));
+        }
+        if temperature <= 0.0 {
+            return Ok(logits.iter().take_while(|&&logit| logit != best).count() as u32);
+        }
+
+        let likelier = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
+        let candidates = &mut self.candidates;
+        candidates.clear();
+        candidates.extend((0..).zip(logits.iter().copied()));
+        if (1..candidates.len()).contains(&top_k) {
+            candidates.select_nth_unstable_by(top_k, likelier);
+            candidates.truncate(top_k);
+        }
+        candidates.sort_unstable_by(likelier);
+        for (_, value) in candidates.iter_mut() {
+            *value = ((*value - best) / temperature).exp();
+        }
+        let kept = reach(candidates, f64::from(top_p));
+        let chosen = reach(&candidates[..=kept], self.random.f64());
+        Ok(candidates[chosen].0)
+    }
+}
+
+/// The index at which the running sum of the weights reaches `share` of their total.
+fn reach(candidates: &[(u32, f32)], share: f64) -> usize {
+    let weights = candidates.iter().map(|&(_, weight)| f64::from(weight));
+    let goal = share * weights.clone().sum::<f64>();
+    let mut sum = 0.0;
+    let short = weights.take_while(|weight| {
+        sum += weight;
+        sum < goal
+    });
+    short.count().min(candidates.len() - 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How often each token is drawn, where the probabilities at temperature 1 are 0.1, 0.4, 0.2 and 0.3.
+    fn shares(temperature: f32, top_k: usize, top_p: f32) -> [f64; 4] {
+        const DRAWS: usize = 40_000;
+        let mut sampler = Sampler::new(Sampling { temperature, top_k, top_p, seed: 1 });
+        let mut shares = [0.0; 4];
+        for _ in 0..DRAWS {
+            shares[sampler.sample(&[0.1f32, 0.4, 0.2, 0.3].map(f32::ln)).unwrap() as usize] +=
+                1.0 / DRAWS as f64;
+        }
+        shares
+    }
+
+    #[test]
+    fn draws_follow_the_filtered_distribution() {
+        for (found, weights) in [
+            (shares(0.0, 0, 1.0), [0.0, 1.0, 0.0, 0.0]),
+            (shares(1.0, 0, 1.0), [1.0, 4.0, 2.0, 3.0]),
+            (shares(0.5, 0, 1.0), [1.0, 16.0, 4.0, 9.0]),
+            (shares(1.0, 2, 1.0), [0.0, 4.0, 0.0, 3.0]),
+            (shares(1.0, 0, 0.75), [0.0, 4.0, 2.0, 3.0]),
+            (shares(1.0, 0, 0.0), [0.0, 1.0, 0.0, 0.0]),
+        ] {
+            let total: f64 = weights.iter().sum();
+            let close = |(found, weight): (&f64, f64)| {
+                (found - weight / total).abs() < 0.01 && (*found == 0.0) == (weight == 0.0)
+            };
+            assert!(found.iter().zip(weights).all(close), "{found:?} against {weights:?}");
+        }
+    }
+
+    #[test]
+    fn greedy_takes_the_first_of_equals_and_refuses_nan() {
+        let mut sampler = Sampler::new(Sampling::default());
+        assert_eq!(sampler.sample(&[1.0, 3.0, 3.0]).unwrap(), 1);
+        assert!(sampler.sample(&[1.0, f32::NAN]).is_err());
+        assert!(sampler.sample(&[]).is_err());
+    }
+}

@@ -1,0 +1,75 @@
+//! The tokenizer of a folder in Hugging Face's layout.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::{ChatTemplate, Tokenizer};
+use crate::error::{Error, InFile, Result};
+use crate::files::{Settings, disk};
+
+pub(crate) const TOKENIZER: &str = "tokenizer.json";
+pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
+pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
+
+pub(super) fn load(config: &Settings, folder: &Path) -> Result<Tokenizer> {
+    let path = folder.join(TOKENIZER);
+    if !path.exists() {
+        return Err(Error::file(
+            folder,
+            format!("no {TOKENIZER} here, so the model takes only token ids"),
+        ));
+    }
+    let json = disk::read_text(&path)?;
+    // The library panics on some inconsistent files, such as a merge longer than any token.
+    let parsed = std::panic::catch_unwind(|| json.parse::<tokenizers::Tokenizer>());
+    let parsed = parsed.unwrap_or_else(|_| Err("its parts contradict each other".into()));
+    let mut inner =
+        parsed.map_err(|error| format!("not a usable tokenizer: {error}")).in_file(&path)?;
+    inner.with_padding(None).with_truncation(None).in_file(&path)?;
+
+    let options = Settings::read_if_present(&folder.join(TOKENIZER_CONFIG))?;
+    let (bos_token, eos_token) =
+        (special_token(&options, "bos_token"), special_token(&options, "eos_token"));
+    let generation = Settings::read_if_present(&folder.join(GENERATION_CONFIG))?;
+    let ends = [config, &generation]
+        .into_iter()
+        .flat_map(end_ids)
+        .chain(inner.token_to_id(&eos_token))
+        .collect();
+    let template = template_source(folder, &options)?.map(|source| ChatTemplate {
+        source,
+        bos_token,
+        eos_token,
+    });
+    Ok(Tokenizer { inner, start: None, ends, template })
+}
+
+/// A token is given as its text, or as an object that holds it.
+fn special_token(options: &Settings, key: &str) -> String {
+    let value = options.value(&format!("{key}/content")).or_else(|| options.value(key));
+    value.and_then(Value::as_str).unwrap_or_default().to_owned()
+}
+
+/// `eos_token_id` is one id or a list.
+fn end_ids(settings: &Settings) -> impl Iterator<Item = u32> {
+    let ids = match settings.value("eos_token_id") {
+        Some(Value::Array(ids)) => ids,
+        one => one.map_or(&[][..], std::slice::from_ref),
+    };
+    ids.iter().filter_map(|id| id.as_u64()?.try_into().ok())
+}
+
+/// The template is a file of its own, a setting, or one of a list of named ones.
+fn template_source(folder: &Path, options: &Settings) -> Result<Option<String>> {
+    let path = folder.join(CHAT_TEMPLATE);
+    if path.exists() {
+        return disk::read_text(&path).map(Some);
+    }
+    let Some(Value::Array(named)) = options.value("chat_template") else {
+        return options.get("chat_template");
+    };
+    let default = named.iter().find(|entry| entry["name"] == "default");
+    Ok(default.and_then(|entry| entry["template"].as_str()).map(str::to_owned))
+}
