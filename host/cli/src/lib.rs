@@ -1,1 +1,46 @@
-//! The opdock command.
+//! The `opdock` command. Results go to standard output; progress, logs and errors to standard error.
+#![forbid(unsafe_code)]
+
+mod commands;
+mod global;
+mod graph_file;
+mod log;
+mod model;
+mod output;
+mod placement;
+mod reply;
+
+use std::io::ErrorKind;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Runs tensor graphs and language models on backend plugins
+#[derive(Parser)]
+#[command(name = "opdock", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: commands::Command,
+    #[command(flatten, next_help_heading = "Options of every command")]
+    global: global::Global,
+}
+
+/// Runs the process's command line. The status is 0 if it is done, 1 if it failed, and 2 if it is wrong.
+pub fn main() -> ExitCode {
+    let Cli { command, global } = Cli::parse();
+    log::start(global.verbose);
+    let is_closed_pipe = |error: &anyhow::Error| {
+        error
+            .downcast_ref::<std::io::Error>()
+            .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
+    };
+    match command.run(&global) {
+        Ok(()) => ExitCode::SUCCESS,
+        // Whoever reads the output, such as `head`, has had enough.
+        Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            output::note(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}

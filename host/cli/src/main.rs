@@ -1,2 +1,5 @@
-//! The opdock command.
-fn main() {}
+//! The `opdock` binary.
+
+fn main() -> std::process::ExitCode {
+    opdock_cli::main()
+}

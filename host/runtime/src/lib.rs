@@ -24,6 +24,7 @@
 
 mod bytes;
 mod error;
+pub mod file;
 mod graph;
 mod plan;
 mod registry;

@@ -7,8 +7,9 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::str::FromStr;
 
-use opdock_ops::{Attrs, OpError, TensorType};
+use opdock_ops::{Attrs, OpError, TensorType, nearest};
 
+pub use self::parse::attrs;
 use crate::error::invalid;
 use crate::{Array, Error, Graph, Result, State, Value};
 
@@ -70,9 +71,13 @@ impl GraphFile {
         const MAX_BYTES: u64 = 64 << 20;
 
         let mut text = String::new();
-        let read = |file| std::io::Read::read_to_string(&mut std::io::Read::take(file, MAX_BYTES + 1), &mut text);
+        let read = |file| {
+            std::io::Read::read_to_string(&mut std::io::Read::take(file, MAX_BYTES + 1), &mut text)
+        };
         match std::fs::File::open(path).and_then(read) {
-            Ok(len) if len as u64 > MAX_BYTES => Err(invalid!("a graph file may have at most {} MiB", MAX_BYTES >> 20)),
+            Ok(len) if len as u64 > MAX_BYTES => {
+                Err(invalid!("a graph file may have at most {} MiB", MAX_BYTES >> 20))
+            }
             Ok(_) => text.parse(),
             Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
                 Err(invalid!("not UTF-8 text; a graph file is JSON, saved as UTF-8"))
@@ -99,7 +104,9 @@ impl GraphFile {
         for input @ FileInput { name, ty, role } in &self.inputs {
             let mut array = || match values(input)? {
                 array if array.ty() == ty => Ok(array),
-                array => Err(invalid!("the input {name:?} is {ty}, but its values are {}", array.ty())),
+                array => {
+                    Err(invalid!("the input {name:?} is {ty}, but its values are {}", array.ty()))
+                }
             };
             let value = match role {
                 Role::Input => graph.input(name, ty.dtype, ty.shape.clone()),
@@ -110,8 +117,12 @@ impl GraphFile {
             inputs.push(value);
         }
         for node in &self.nodes {
-            let operands = node.inputs.iter().map(|name| name.as_ref().map(|name| look_up(&graph, &named, name)).transpose());
-            let operands = operands.collect::<Result<Vec<_>>>().map_err(|cause| node.error(cause))?;
+            let operands = node
+                .inputs
+                .iter()
+                .map(|name| name.as_ref().map(|name| look_up(&graph, &named, name)).transpose());
+            let operands =
+                operands.collect::<Result<Vec<_>>>().map_err(|cause| node.error(cause))?;
             let value = graph.named(&node.name).node(&node.op, &operands, &node.attrs)?;
             if let Some(device) = &node.device {
                 graph.pin(value, device)?;
@@ -119,7 +130,8 @@ impl GraphFile {
             named.insert(&node.name, value);
         }
         let outputs = self.outputs.iter().map(|name| look_up(&graph, &named, name));
-        let outputs = outputs.collect::<Result<_>>().map_err(|cause| invalid!("outputs: {cause}"))?;
+        let outputs =
+            outputs.collect::<Result<_>>().map_err(|cause| invalid!("outputs: {cause}"))?;
         Ok(BuiltGraph { graph, inputs, outputs })
     }
 }
@@ -136,7 +148,11 @@ impl FromStr for GraphFile {
 
 impl FileNode {
     fn error(&self, cause: impl ToString) -> Error {
-        Error::Node { op: self.op.clone(), name: self.name.clone(), cause: OpError::new(cause.to_string()) }
+        Error::Node {
+            op: self.op.clone(),
+            name: self.name.clone(),
+            cause: OpError::new(cause.to_string()),
+        }
     }
 }
 
@@ -149,7 +165,10 @@ fn resolve<T: Copy>(known: &HashMap<&str, T>, name: &str) -> Result<(T, Option<u
     known.get(name).map(|&whole| (whole, None)).or_else(result).ok_or_else(|| {
         let mut names: Vec<_> = known.keys().copied().collect();
         names.sort_unstable();
-        invalid!("no input or node is named {name:?}{}", parse::suggestion(name, names))
+        let hint = nearest(name, names)
+            .map(|best| format!("; did you mean {best:?}?"))
+            .unwrap_or_default();
+        invalid!("no input or node is named {name:?}{hint}")
     })
 }
 

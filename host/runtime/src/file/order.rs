@@ -16,7 +16,8 @@ enum Mark {
 pub(super) fn sort(file: &GraphFile) -> Result<Vec<FileNode>> {
     let nodes = &file.nodes;
     // Each name, with the index of its node unless it is an input.
-    let mut producers: HashMap<_, _> = file.inputs.iter().map(|input| (input.name.as_str(), None)).collect();
+    let mut producers: HashMap<_, _> =
+        file.inputs.iter().map(|input| (input.name.as_str(), None)).collect();
     for (index, node) in nodes.iter().enumerate() {
         if producers.insert(node.name.as_str(), Some(index)).is_some() {
             return Err(node.error("an input or another node already has this name"));
@@ -38,13 +39,20 @@ pub(super) fn sort(file: &GraphFile) -> Result<Vec<FileNode>> {
                 continue;
             };
             marks[*index] = Mark::OnPath;
-            let (Some(producer), _) = resolve(&producers, name).map_err(|cause| node.error(cause))? else { continue };
+            let (Some(producer), _) =
+                resolve(&producers, name).map_err(|cause| node.error(cause))?
+            else {
+                continue;
+            };
             match marks[producer] {
                 Mark::Sorted => {}
                 Mark::Unseen => path.push(unread(producer)),
                 Mark::OnPath => {
-                    let members = path.iter().map(|(index, _)| *index).skip_while(|&index| index != producer);
-                    return Err(cycle(&members.map(|index| nodes[index].name.as_str()).collect::<Vec<_>>()));
+                    let members =
+                        path.iter().map(|(index, _)| *index).skip_while(|&index| index != producer);
+                    return Err(cycle(
+                        &members.map(|index| nodes[index].name.as_str()).collect::<Vec<_>>(),
+                    ));
                 }
             }
         }

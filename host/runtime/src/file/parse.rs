@@ -1,6 +1,6 @@
 //! Reads a graph file's JSON. Each error says which input or node it is in.
 
-use opdock_ops::{Attr, AttrKind, Attrs, Schema, TensorType, nearest};
+use opdock_ops::{Attr, AttrKind, Attrs, Schema, TensorType};
 use serde_json::{Map, Value as Json};
 
 use super::{FileInput, FileNode, GraphFile, Role};
@@ -17,13 +17,15 @@ pub(super) fn file(text: &str) -> Result<GraphFile> {
         return Err(invalid!("its version is {}; this opdock reads version 1", brief(version)));
     }
     let inputs = top.get("inputs", "an object", Json::as_object)?.into_iter().flatten();
-    let inputs = inputs.map(|(name, json)| input(name, json).map_err(|cause| invalid!("input {name:?}: {cause}")));
-    let nodes = top.require("nodes", "a list", Json::as_array)?.iter().enumerate().map(|(index, json)| {
-        node(json).map_err(|cause| match json["name"].as_str() {
-            Some(name) => invalid!("node {name:?}: {cause}"),
-            None => invalid!("node number {}: {cause}", index + 1),
-        })
-    });
+    let inputs = inputs
+        .map(|(name, json)| input(name, json).map_err(|cause| invalid!("input {name:?}: {cause}")));
+    let nodes =
+        top.require("nodes", "a list", Json::as_array)?.iter().enumerate().map(|(index, json)| {
+            node(json).map_err(|cause| match json["name"].as_str() {
+                Some(name) => invalid!("node {name:?}: {cause}"),
+                None => invalid!("node number {}: {cause}", index + 1),
+            })
+        });
     Ok(GraphFile {
         inputs: inputs.collect::<Result<_>>()?,
         nodes: nodes.collect::<Result<_>>()?,
@@ -36,10 +38,13 @@ fn input(name: &str, json: &Json) -> Result<FileInput> {
     let extent = |json: &Json| usize::try_from(integer(json)?).ok();
     let ty = TensorType::new(
         object.require("dtype", "a name", Json::as_str)?.trim().parse()?,
-        object.require("shape", "a list of whole numbers, none negative", |json| list(json, extent))?,
+        object.require("shape", "a list of whole numbers, none negative", |json| {
+            list(json, extent)
+        })?,
     );
     ty.validate()?;
-    let flag = |key| Ok::<_, Error>(object.get(key, "true or false", Json::as_bool)?.unwrap_or(false));
+    let flag =
+        |key| Ok::<_, Error>(object.get(key, "true or false", Json::as_bool)?.unwrap_or(false));
     let role = match (flag("constant")?, flag("state")?) {
         (false, false) => Role::Input,
         (true, false) => Role::Constant,
@@ -57,8 +62,12 @@ fn node(json: &Json) -> Result<FileNode> {
     Ok(FileNode {
         name: object.require("name", "text", name)?,
         op,
-        inputs: object.get("inputs", "a list of names or nulls", |json| list(json, operand))?.unwrap_or_default(),
-        attrs: object.get("attrs", "an object", Json::as_object)?.map_or(Ok(Attrs::new()), |json| attrs(schema, json))?,
+        inputs: object
+            .get("inputs", "a list of names or nulls", |json| list(json, operand))?
+            .unwrap_or_default(),
+        attrs: object
+            .get("attrs", "an object", Json::as_object)?
+            .map_or(Ok(Attrs::new()), |json| attrs(schema, json))?,
         device: object.get("device", "a device's id", name)?,
     })
 }
@@ -71,15 +80,29 @@ pub fn attrs(schema: &Schema, json: &Map<String, Json>) -> Result<Attrs> {
         return Err(invalid!("it has {} attributes, and the limit is {MAX_ATTRS}", json.len()));
     }
     let attr = |(name, json): (&String, &Json)| {
-        let is_float = schema.attrs.iter().any(|attr| attr.name == name && attr.kind == AttrKind::Float);
+        let is_float =
+            schema.attrs.iter().any(|attr| attr.name == name && attr.kind == AttrKind::Float);
         let attr = match json {
             Json::Bool(flag) => Some(Attr::Bool(*flag)),
-            Json::Number(number) => integer(json).filter(|_| !is_float).map(Attr::Int).or(number.as_f64().map(Attr::Float)),
+            Json::Number(number) => integer(json)
+                .filter(|_| !is_float)
+                .map(Attr::Int)
+                .or(number.as_f64().map(Attr::Float)),
             // JSON has no numbers for "inf" and "nan".
-            Json::String(text) => text.parse().ok().filter(|_| is_float).map(Attr::Float).or(Some(Attr::Text(text.clone()))),
+            Json::String(text) => text
+                .parse()
+                .ok()
+                .filter(|_| is_float)
+                .map(Attr::Float)
+                .or(Some(Attr::Text(text.clone()))),
             _ => list(json, integer).map(Attr::Ints),
         };
-        let wrong = || invalid!("`{name}` is {}, but must be a flag, a number, text or a list of integers", brief(json));
+        let wrong = || {
+            invalid!(
+                "`{name}` is {}, but must be a flag, a number, text or a list of integers",
+                brief(json)
+            )
+        };
         Ok((name.clone(), attr.ok_or_else(wrong)?))
     };
     json.iter().filter(|(_, json)| !json.is_null()).map(attr).collect()
@@ -90,19 +113,36 @@ struct Object<'a>(&'a Map<String, Json>);
 
 impl<'a> Object<'a> {
     fn new(json: &'a Json, keys: &[&str]) -> Result<Self> {
-        let object = json.as_object().ok_or_else(|| invalid!("expected an object with {}", keys.join(", ")))?;
-        match object.keys().find(|key| !keys.contains(&key.as_str()) && !REMARKS.contains(&key.as_str())) {
+        let object = json
+            .as_object()
+            .ok_or_else(|| invalid!("expected an object with {}", keys.join(", ")))?;
+        match object
+            .keys()
+            .find(|key| !keys.contains(&key.as_str()) && !REMARKS.contains(&key.as_str()))
+        {
             Some(key) => Err(invalid!("unknown key {key:?}; the keys are {}", keys.join(", "))),
             None => Ok(Self(object)),
         }
     }
 
-    fn get<T>(&self, key: &str, expected: &str, read: impl Fn(&'a Json) -> Option<T>) -> Result<Option<T>> {
-        let read = |json| read(json).ok_or_else(|| invalid!("{key:?} is {}, but must be {expected}", brief(json)));
+    fn get<T>(
+        &self,
+        key: &str,
+        expected: &str,
+        read: impl Fn(&'a Json) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let read = |json| {
+            read(json).ok_or_else(|| invalid!("{key:?} is {}, but must be {expected}", brief(json)))
+        };
         self.0.get(key).filter(|json| !json.is_null()).map(read).transpose()
     }
 
-    fn require<T>(&self, key: &str, expected: &str, read: impl Fn(&'a Json) -> Option<T>) -> Result<T> {
+    fn require<T>(
+        &self,
+        key: &str,
+        expected: &str,
+        read: impl Fn(&'a Json) -> Option<T>,
+    ) -> Result<T> {
         self.get(key, expected, read)?.ok_or_else(|| invalid!("{key:?} is missing"))
     }
 }
@@ -123,8 +163,4 @@ fn integer(json: &Json) -> Option<i64> {
 
 fn brief(json: &Json) -> String {
     format!("{:.60}", json.to_string())
-}
-
-pub(super) fn suggestion(name: &str, known: Vec<&str>) -> String {
-    nearest(name, known).map_or_else(String::new, |best| format!("; did you mean {best:?}?"))
 }

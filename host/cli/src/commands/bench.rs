@@ -1,0 +1,138 @@
+//! `opdock bench`: times a model's prefill and decode, or the replays of a graph file.
+
+use std::num::{NonZeroU32, NonZeroUsize};
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use anyhow::Result;
+use opdock_models::{Context, ContextOptions, Entry};
+use serde_json::json;
+
+use crate::global::Global;
+use crate::graph_file::Loaded;
+use crate::model::ModelArgs;
+use crate::{output, placement};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// Time this graph file, with seeded inputs already in place, and not a model
+    #[arg(long, value_name = "GRAPH.json", conflicts_with_all = ["model_flags", "prompt", "generate", "depth", "parallel"])]
+    graph: Option<PathBuf>,
+    /// Tokens in the prompt; 0 skips it
+    #[arg(short, long, value_name = "N", default_value_t = 512)]
+    prompt: u32,
+    /// Single tokens to feed, each with its logits read back; 0 skips them
+    #[arg(short = 'n', long, value_name = "N", default_value_t = 128)]
+    generate: u32,
+    /// Runs to take the median of
+    #[arg(short, long, value_name = "N", default_value = "3")]
+    runs: NonZeroU32,
+    /// Tokens in the cache before each run
+    #[arg(long, value_name = "D", default_value_t = 0)]
+    depth: u32,
+    /// Decode this many sequences together; the rate counts the tokens of all
+    #[arg(long, value_name = "N", default_value = "1")]
+    parallel: NonZeroUsize,
+}
+
+pub fn run(args: &Args, global: &Global) -> Result<()> {
+    match &args.graph {
+        Some(path) => time_graph(path, args.runs, global),
+        None => time_model(args, global),
+    }
+}
+
+fn time_model(args: &Args, global: &Global) -> Result<()> {
+    /// Steps that warm a decode up.
+    const WARM_UP: usize = 4;
+
+    let workspace = global.workspace()?;
+    let model = args.model.open()?;
+    let [prompt, generate, depth] =
+        [args.prompt, args.generate, args.depth].map(|count| count as usize);
+    let (longest, sequences) = (depth + prompt.max(generate), args.parallel.get());
+    let options = args.model.options_for(&model, longest, longest)?;
+    let batch = options.batch.min(prompt.max(depth)).max(sequences);
+    let mut context = model.context(workspace, ContextOptions { sequences, batch, ..options })?;
+    placement::load(&mut context, prompt.max(1))?;
+
+    let mut random = fastrand::Rng::with_seed(1);
+    let tokens: Vec<_> = (0..longest).map(|_| random.u32(..context.vocabulary() as u32)).collect();
+    let (cached, fresh) = tokens.split_at(depth);
+    for sequence in (0..sequences).filter(|_| depth > 0) {
+        context.feed(sequence, cached)?;
+    }
+    let prefill =
+        |context: &mut Context, count: usize| Ok(context.feed(0, &fresh[..count]).map(drop)?);
+    let decode = |context: &mut Context, count: usize| {
+        let mut entries = Vec::new();
+        fresh[..count].iter().try_for_each(|&token| {
+            entries.splice(.., (0..sequences).map(|sequence| Entry { sequence, token }));
+            Ok(context.feed_batch(&entries).map(drop)?)
+        })
+    };
+    let mut rate =
+        |work: &dyn Fn(&mut Context, usize) -> Result<()>, warm_up, count| -> Result<Option<f64>> {
+            let mut from_depth = |count| {
+                (0..sequences).for_each(|sequence| context.truncate(sequence, depth));
+                work(&mut context, count)
+            };
+            if count == 0 {
+                return Ok(None);
+            }
+            from_depth(warm_up)?;
+            Ok(Some(count as f64 / median_seconds(args.runs, || from_depth(count))?))
+        };
+    let prefill_tps = rate(&prefill, prompt, prompt)?;
+    let decode_tps =
+        rate(&decode, generate.min(WARM_UP), generate)?.map(|rate| rate * sequences as f64);
+
+    if global.json {
+        return Ok(output::json(&json!({ "prefill_tps": prefill_tps, "decode_tps": decode_tps }))?);
+    }
+    for (name, count, rate) in
+        [("prefill", prompt, prefill_tps), ("decode", generate * sequences, decode_tps)]
+    {
+        if let Some(rate) = rate {
+            output::line(format_args!("{name:7} {count:6} tokens {rate:10.1} tokens/s"))?;
+        }
+    }
+    Ok(())
+}
+
+fn time_graph(path: &Path, runs: NonZeroU32, global: &Global) -> Result<()> {
+    /// A run is as many replays as take about this long, so that a tiny graph is not timed by one.
+    const RUN_SECONDS: f64 = 0.05;
+
+    let loaded = Loaded::seeded(path, 0)?;
+    let mut session = loaded.plan(global)?.compile()?;
+    let mut run = session.start();
+    loaded.write_inputs(&mut run)?;
+    let mut replay = || Ok(run.execute().and_then(|()| run.finish())?);
+    replay()?;
+    let replays =
+        (RUN_SECONDS / median_seconds(NonZeroU32::MIN, &mut replay)?).clamp(1.0, 1e6) as u32;
+    let seconds =
+        median_seconds(runs, || (0..replays).try_for_each(|_| replay()))? / f64::from(replays);
+    if global.json {
+        Ok(output::json(&json!({ "seconds": seconds }))?)
+    } else {
+        Ok(output::line(format_args!(
+            "{:.3?} a replay",
+            std::time::Duration::from_secs_f64(seconds)
+        ))?)
+    }
+}
+
+fn median_seconds(runs: NonZeroU32, mut work: impl FnMut() -> Result<()>) -> Result<f64> {
+    let mut seconds = Vec::new();
+    for _ in 0..runs.get() {
+        let start = Instant::now();
+        work()?;
+        seconds.push(start.elapsed().as_secs_f64());
+    }
+    seconds.sort_by(f64::total_cmp);
+    Ok(seconds[seconds.len() / 2].midpoint(seconds[(seconds.len() - 1) / 2]))
+}

@@ -1,0 +1,55 @@
+//! The commands, one to a file. Each has its `Args`, and a `run` that takes them.
+
+mod bench;
+mod devices;
+mod exec;
+mod inspect;
+mod logits;
+mod ops;
+mod perplexity;
+mod plan;
+mod run;
+mod supports;
+
+use crate::global::Global;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Stream a model's reply to a prompt
+    Run(run::Args),
+    /// Write a model's logits for some tokens as a NumPy file
+    Logits(logits::Args),
+    /// Measure how well a model predicts a text
+    Perplexity(perplexity::Args),
+    /// Show a model's settings, its tensors' types, and which devices can run it
+    Inspect(inspect::Args),
+    /// Time a model or a graph file
+    Bench(bench::Args),
+    /// Run a graph file
+    Exec(exec::Args),
+    /// Show where each node of a graph file or a model runs, and why
+    Plan(plan::Args),
+    /// List the devices, the plugins' options, and the plugins that were skipped
+    Devices,
+    /// Ask the devices which ops and dtypes they support
+    Ops(ops::Args),
+    /// Ask the devices about one node
+    Supports(supports::Args),
+}
+
+impl Command {
+    pub fn run(self, global: &Global) -> anyhow::Result<()> {
+        match self {
+            Self::Run(args) => run::run(&args, global),
+            Self::Logits(args) => logits::run(&args, global),
+            Self::Perplexity(args) => perplexity::run(&args, global),
+            Self::Inspect(args) => inspect::run(&args, global),
+            Self::Bench(args) => bench::run(&args, global),
+            Self::Exec(args) => exec::run(&args, global),
+            Self::Plan(args) => plan::run(&args, global),
+            Self::Devices => devices::run(global),
+            Self::Ops(args) => ops::run(&args, global),
+            Self::Supports(args) => supports::run(&args, global),
+        }
+    }
+}

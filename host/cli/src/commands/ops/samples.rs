@@ -1,0 +1,61 @@
+//! A typical node for each op, to ask the devices about. `*` stands for the dtype in question.
+
+use anyhow::Result;
+use opdock::DType;
+use opdock::ops::{AttrKind, Schema};
+
+use crate::commands::supports::{Question, parse_attr, parse_input};
+
+/// The ops that cannot take `*[4,256]` for each required input and 1 for each required attribute,
+/// written as the arguments of `opdock supports`.
+const SAMPLES: [(&str, &str); 21] = [
+    ("reshape", "*[4,256] shape=2,512"),
+    ("permute", "*[2,4,256] axes=1,0,2"),
+    ("slice", "*[4,256] axis=0 start=1 stop=3"),
+    ("cast", "*[4,256] dtype=f32"),
+    ("repeat", "*[4,256] shape=8,256"),
+    ("fill", "shape=4,256 value=1 dtype=*"),
+    ("arange", "start=0 stop=256"),
+    ("get_rows", "*[16,256] i32[4]"),
+    ("set_rows", "*[16,256] f32[4,256] i32[4]"),
+    ("mul_mat", "*[64,256] f32[4,256]"),
+    ("out_prod", "*[16,256] f32[16,4]"),
+    ("mul_mat_id", "*[8,64,256] f32[4,1,256] i32[4,2]"),
+    ("add_id", "*[4,2,256] *[8,256] i32[4,2]"),
+    ("rope", "*[4,2,256] i32[4] base=10000"),
+    ("flash_attn", "f32[4,2,256] *[2,64,256] *[2,64,256]"),
+    ("gated_delta_net", "*[4,2,256] *[4,2,256] *[4,2,256] f32[4,2] f32[4,2] f32[2,256,256]"),
+    ("ssm_conv", "*[8,256] f32[8,4]"),
+    ("im2col_back", "*[1,4,4,256] size=4,4 padding=0,0"),
+    ("conv_2d", "*[8,2,1,256] f32[1,2,8,256]"),
+    ("pool_2d", "*[1,2,8,256] padding=0,0"),
+    ("group_norm", "*[1,2,8,256]"),
+];
+
+/// The node for this op and dtype. The op's definition may still rule that dtype out.
+pub fn question(schema: &'static Schema, dtype: DType) -> Result<Question> {
+    let usual = if schema.family == "images" { "*[1,2,8,256] " } else { "*[4,256] " };
+    let usual = usual.repeat(schema.inputs.iter().filter(|input| !input.optional).count());
+    let sample =
+        SAMPLES.iter().find(|(op, _)| *op == schema.name).map_or(&*usual, |(_, sample)| sample);
+    let sample = sample.replace('*', dtype.name());
+    let (given, inputs): (Vec<_>, Vec<_>) =
+        sample.split_whitespace().partition(|word| word.contains('='));
+
+    let ones = schema.attrs.iter().filter(|attr| attr.required).map(|attr| match attr.kind {
+        AttrKind::Ints | AttrKind::Pair => format!("{}=1,1", attr.name),
+        AttrKind::Choice(words) => format!("{}={}", attr.name, words[0]),
+        _ => format!("{}=1", attr.name),
+    });
+    let attrs = ones.chain(given.into_iter().map(str::to_owned)).map(|attr| parse_attr(&attr));
+    Question::new(
+        schema,
+        inputs.into_iter().map(parse_input).collect::<Result<_>>()?,
+        attrs.collect::<Result<_>>()?,
+    )
+}
+
+/// Whether the op's sample has a dtype to vary. If not, its result is f32.
+pub fn varies(schema: &Schema) -> bool {
+    SAMPLES.iter().all(|(op, sample)| *op != schema.name || sample.contains('*'))
+}

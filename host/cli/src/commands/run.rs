@@ -1,0 +1,83 @@
+//! `opdock run`: streams a model's reply to one prompt.
+
+use std::io::{self, IsTerminal};
+
+use anyhow::{Context, Result, ensure};
+use opdock_models::{Message, Tokenizer};
+use serde_json::json;
+
+use crate::global::Global;
+use crate::model::ModelArgs;
+use crate::reply::{Generator, ReplyArgs};
+use crate::{output, placement};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// What to say [default: standard input]
+    prompt: Option<String>,
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    reply: ReplyArgs,
+    /// Continue the prompt as plain text, without the chat template
+    #[arg(long)]
+    raw: bool,
+    /// A system message to put before the prompt
+    #[arg(long, value_name = "TEXT", conflicts_with = "raw")]
+    system: Option<String>,
+}
+
+pub fn run(args: &Args, global: &Global) -> Result<()> {
+    let workspace = global.workspace()?;
+    let text = args.prompt.clone().map_or_else(piped_prompt, Ok)?;
+    let model = args.model.open()?;
+    let tokenizer = Tokenizer::load(model.checkpoint())?;
+    let prompt = if args.raw || (!tokenizer.has_chat_template() && args.system.is_none()) {
+        tokenizer.encode(&text)?
+    } else {
+        let system = args.system.iter().map(|text| Message::new("system", text));
+        tokenizer.encode_chat(&system.chain([Message::new("user", text)]).collect::<Vec<_>>())?
+    };
+    ensure!(!prompt.is_empty(), "the prompt is empty");
+
+    let max_tokens = args.reply.max_tokens;
+    let options =
+        args.model.options_for(&model, prompt.len(), prompt.len().saturating_add(max_tokens));
+    let mut options = options.context("the prompt is too long")?;
+    options.batch = options.batch.min(prompt.len());
+    let mut context = model.context(workspace, options)?;
+    placement::load(&mut context, prompt.len())?;
+
+    let mut generator =
+        Generator { context, tokenizer: &tokenizer, sampler: args.reply.sampler(), max_tokens };
+    let reply = generator.reply(&prompt, |piece| {
+        if !global.json {
+            output::stream(piece)?;
+        }
+        Ok(true)
+    })?;
+    if global.json {
+        output::json(&json!({
+            "prompt_ids": prompt,
+            "generated_ids": reply.tokens,
+            "text": reply.text,
+            "stop": reply.stop.name(),
+            "prefill_tps": reply.prefill.per_second(),
+            "decode_tps": reply.decode.per_second(),
+        }))?;
+    } else {
+        output::line("")?;
+    }
+    reply.report();
+    Ok(())
+}
+
+fn piped_prompt() -> Result<String> {
+    ensure!(!io::stdin().is_terminal(), "give a prompt, as an argument or through a pipe");
+    let text =
+        io::read_to_string(io::stdin()).context("cannot read the prompt from standard input")?;
+    // As a shell's $(…) does, so that `echo` adds nothing to the prompt.
+    let text = text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
+    ensure!(!text.is_empty(), "give a prompt, as an argument or through a pipe");
+    Ok(text.to_owned())
+}

@@ -1,0 +1,107 @@
+//! Seeded random inputs that a graph can run on: floats of about unit size, and indices in range.
+
+use anyhow::Result;
+use fastrand::Rng;
+use half::{bf16, f16};
+use opdock::ops::blocks;
+use opdock::{Array, DType, Graph, Op, TensorType, Value};
+
+/// Distinct blocks that a quantised tensor is drawn from.
+const BLOCK_POOL: usize = 1024;
+/// The bound on integers that index nothing, such as positions.
+const FREE_BOUND: usize = 128;
+
+/// Values for the input `value` of `graph`.
+pub fn array(graph: &Graph, value: Value, ty: &TensorType, random: &mut Rng) -> Result<Array> {
+    let mut array = Array::zeros(ty.clone())?;
+    let elements = array.as_bytes_mut().chunks_exact_mut(ty.dtype.block_bytes());
+    let mut float = || 2.0 * random.f32() - 1.0;
+    match ty.dtype {
+        DType::F32 => elements.for_each(|bytes| bytes.copy_from_slice(&float().to_le_bytes())),
+        DType::F16 => {
+            elements.for_each(|bytes| bytes.copy_from_slice(&f16::from_f32(float()).to_le_bytes()))
+        }
+        DType::BF16 => {
+            elements.for_each(|bytes| bytes.copy_from_slice(&bf16::from_f32(float()).to_le_bytes()))
+        }
+        DType::I32 | DType::I64 => {
+            let integer = integers(graph, value, random)?;
+            for (index, bytes) in elements.enumerate() {
+                bytes.copy_from_slice(&integer(index).to_le_bytes()[..bytes.len()]);
+            }
+        }
+        dtype => {
+            let pool: Vec<_> =
+                (0..BLOCK_POOL.min(elements.len())).map(|_| block(dtype, random)).collect();
+            elements.for_each(|bytes| bytes.copy_from_slice(&pool[random.usize(..pool.len())]));
+        }
+    }
+    Ok(array)
+}
+
+/// Random bytes, drawn again until their scales give values of about unit size. That needs no
+/// encoder, which most block formats lack.
+fn block(dtype: DType, random: &mut Rng) -> Vec<u8> {
+    let (mut bytes, mut values) = (vec![0; dtype.block_bytes()], vec![0.0f32; dtype.block_len()]);
+    while !(values.iter().all(|value| value.abs() <= 2.0)
+        && values.iter().any(|value| value.abs() > 0.25))
+    {
+        random.fill(&mut bytes);
+        blocks::decode(dtype, &bytes, &mut values);
+    }
+    bytes
+}
+
+/// The integer at each position, such that every op that reads `value` accepts it.
+fn integers(graph: &Graph, value: Value, random: &mut Rng) -> Result<Box<dyn Fn(usize) -> i64>> {
+    let mut forms = vec![value];
+    let mut bound = None;
+    for node in graph.nodes() {
+        if !node.inputs.iter().flatten().any(|input| forms.binary_search(input).is_ok()) {
+            continue;
+        }
+        let is_ours = |input: Value| forms.binary_search(&input).is_ok();
+        let shape = |tensor| graph.ty(tensor).map(|ty| &ty.shape);
+        let limit = match node.op()? {
+            Op::GetRows { table, .. } => shape(table)?[shape(table)?.len() - 2],
+            Op::SetRows { dst: rows, ids, .. }
+            | Op::MulMatId { w: rows, ids, .. }
+            | Op::AddId { bias: rows, ids, .. }
+                if is_ours(ids) =>
+            {
+                shape(rows)?[0]
+            }
+            Op::GatedDeltaNet { state, slots: Some(slots), .. } if is_ours(slots) => {
+                shape(state)?[0]
+            }
+            Op::GatedDeltaNet { q, .. } => {
+                let run = shape(q)?[0] / graph.ty(value)?.len().max(1);
+                return Ok(Box::new(move |_| run as i64));
+            }
+            // Causal ranges, with the queries as the last of the keys.
+            Op::FlashAttn { q, k, .. } => {
+                let earlier = shape(k)?[1] as i64 - shape(q)?[1] as i64;
+                return Ok(Box::new(move |at| {
+                    if at % 2 == 0 { 0 } else { (earlier + at as i64 / 2 + 1).max(0) }
+                }));
+            }
+            _ => {
+                forms.extend(
+                    node.outputs
+                        .iter()
+                        .filter(|&&output| graph.ty(output).is_ok_and(|ty| ty.dtype.is_int())),
+                );
+                continue;
+            }
+        };
+        bound = Some(limit.min(bound.unwrap_or(limit)));
+    }
+    // A step with no factor in common with the bound visits every index before it repeats one.
+    let bound = bound.unwrap_or(FREE_BOUND).clamp(1, i32::MAX as usize);
+    let step = [7919, 104_729, 1_299_709]
+        .into_iter()
+        .find(|prime| !bound.is_multiple_of(*prime))
+        .unwrap_or(1);
+    let start = random.usize(..bound);
+    Ok(Box::new(move |at| ((start + at % bound * step) % bound) as i64))
+}

@@ -1,0 +1,63 @@
+//! Writing to the terminal. Names come from files and plugins, so control characters are escaped,
+//! and a closed pipe is an error where `println!` would panic.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+/// Writes a line of results.
+pub fn line(text: impl Display) -> io::Result<()> {
+    writeln!(io::stdout(), "{}", escaped(&text.to_string(), "").trim_end())
+}
+
+/// Writes text as it comes, keeping its line breaks and tabs.
+pub fn stream(text: &str) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    out.write_all(escaped(text, "\n\r\t").as_bytes())?;
+    out.flush()
+}
+
+/// Writes the one JSON value of a command's results.
+pub fn json(value: &serde_json::Value) -> io::Result<()> {
+    writeln!(io::stdout(), "{value}")
+}
+
+/// Writes rows of results in aligned columns.
+pub fn table<const N: usize>(rows: &[[String; N]]) -> io::Result<()> {
+    const WIDEST: usize = 60;
+
+    let width = |column: usize| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(WIDEST)
+    };
+    let widths: [usize; N] = std::array::from_fn(width);
+    let pad = |(cell, width): (&String, usize)| format!("{cell:width$}  ");
+    rows.iter().try_for_each(|row| line(row.iter().zip(widths).map(pad).collect::<String>()))
+}
+
+/// Writes a line that is no result.
+pub fn note(text: impl Display) {
+    // There is nowhere left to report that standard error is closed.
+    let _ = writeln!(io::stderr(), "{}", escaped(&text.to_string(), ""));
+}
+
+/// A bar that counts bytes. It shows only on a terminal, and goes when it is dropped.
+pub fn progress_bar() -> ProgressBar {
+    let style =
+        ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}");
+    ProgressBar::no_length()
+        .with_style(style.expect("the template is valid"))
+        .with_finish(ProgressFinish::AndClear)
+}
+
+fn escaped(text: &str, kept: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() && !kept.contains(character) {
+            safe.extend(character.escape_default());
+        } else {
+            safe.push(character);
+        }
+    }
+    safe
+}
