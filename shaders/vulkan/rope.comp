@@ -1,7 +1,7 @@
 // Rotates pairs of values. A thread takes one pair, or two values past `dims`, of a few heads.
 //
-// With a GAIN it first applies rms_norm and mul to each head, and with IDS it then stores each token
-// as set_rows does. The norm needs whole subgroups in a head; each sums that head for itself.
+// With a GAIN it first applies rms_norm and mul to each head, and with IDS it then stores each
+// token as set_rows does. The norm needs whole subgroups in a head; each sums that head for itself.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 #define PUSHED_PARAMS \
@@ -22,7 +22,8 @@ layout(constant_id = 5) const uint GAIN = ABSENT;
 layout(constant_id = 6) const uint IDS = ABSENT;
 
 vec2 load_pair(uint dtype, Row row, uvec2 columns) {
-    return vec2(load_float(dtype, address_in(row, columns.x)), load_float(dtype, address_in(row, columns.y)));
+    return vec2(load_float(dtype, address_in(row, columns.x)),
+                load_float(dtype, address_in(row, columns.y)));
 }
 
 // The pair, normalised if there is a gain.
@@ -46,15 +47,19 @@ void main() {
     uint pair = at.x, head = at.y * p.heads_per_thread, token = at.z;
     uint last_head = min(head + p.heads_per_thread, p.heads) - 1;
     bool turns = pair < turning;
-    uvec2 columns = HALVES && turns ? pair + uvec2(0, turning) : min(2 * pair + uvec2(0, 1), p.width - 1);
+    uvec2 columns = min(2 * pair + uvec2(0, 1), p.width - 1);
+    if (HALVES && turns) columns = pair + uvec2(0, turning);
 
     // Every load is asked for before the first is waited for.
     int64_t position = load_int(POSITIONS, p.positions + uint64_t(token) * p.position_stride);
-    int64_t row = IDS == ABSENT ? int64_t(token) : load_int(IDS, p.ids + uint64_t(token) * element_size(IDS));
+    int64_t row = int64_t(token);
+    if (IDS != ABSENT) row = load_int(IDS, p.ids + uint64_t(token) * element_size(IDS));
+    Row factors = Row(p.factors, p.factor_stride);
     float factor = 1;
-    if (FACTORS != ABSENT && turns) factor = load_float(FACTORS, p.factors + uint64_t(pair) * p.factor_stride);
-    vec2 gain = GAIN == ABSENT ? vec2(1) : load_pair(GAIN, Row(p.gain, element_size(GAIN)), columns);
-    Row x = Row(p.x + uint64_t(token) * p.x_strides.x + uint64_t(head) * p.x_strides.y, p.x_strides.z);
+    if (FACTORS != ABSENT && turns) factor = load_float(FACTORS, address_in(factors, pair));
+    vec2 gain = vec2(1);
+    if (GAIN != ABSENT) gain = load_pair(GAIN, Row(p.gain, element_size(GAIN)), columns);
+    Row x = row_of(View(unpack32(p.x), p.x_strides.zyxx), uvec4(0, head, token, 0));
     vec2 values = load_x(x, columns);
     vec2 rotation = rope_cos_sin(p.frequencies, pair, position, factor);
 
@@ -62,7 +67,8 @@ void main() {
         if (row != -1) report_bad_index();
         return;
     }
-    Row y = Row(p.y + (uint64_t(row) * p.heads + head) * p.width * element_size(Y), element_size(Y));
+    Row y = Row(p.y, element_size(Y));
+    y.start += (uint64_t(row) * p.heads + head) * p.width * y.stride;
     while (true) {
         values = turns ? rotated(values * gain, rotation) : values * gain;
         if (pair < pairs) {

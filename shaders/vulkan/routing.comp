@@ -3,7 +3,8 @@
 // registers, and lane j keeps the j-th choice.
 #version 460
 #extension GL_GOOGLE_include_directive : require
-#define PUSHED_PARAMS uint64_t logits, bias, ids, shares; uint tokens, experts, used; float least_total, scale;
+#define PUSHED_PARAMS \
+    uint64_t logits, bias, ids, shares; uint tokens, experts, used; float least_total, scale;
 #include "activations.glsl"
 #include "team.glsl"
 
@@ -24,10 +25,11 @@ float score_of(float logit, SoftMax soft_max) {
 }
 
 float share_of(float score, bool is_chosen) {
-    if (SHARING == DIVISION) return score / larger(team_sum(is_chosen ? score : 0.0), p.least_total);
     if (SHARING == NOTHING) return score;
-    float weight = is_chosen ? exp_of(score - soft_max_shift(team_max(score))) : 0.0;
-    return weight * soft_max_scale(team_sum(weight));
+    float weight = SHARING == DIVISION ? score : exp_of(score - soft_max_shift(team_max(score)));
+    float total = team_sum(is_chosen ? weight : 0.0);
+    if (SHARING == DIVISION) return weight / larger(total, p.least_total);
+    return weight * soft_max_scale(total);
 }
 
 void main() {
@@ -52,7 +54,8 @@ void main() {
     uvec2 keys[PER_LANE];
     [[unroll]] for (uint i = 0; i < PER_LANE; i++) {
         uint expert = i * TEAM + lane;
-        keys[i] = expert < p.experts ? key_of(score_of(logits[i], soft_max) + biases[i], expert, true) : LAST_KEY;
+        float biased = score_of(logits[i], soft_max) + biases[i];
+        keys[i] = expert < p.experts ? key_of(biased, expert, true) : LAST_KEY;
     }
     // The lanes past the last choice keep that one.
     uint chosen = 0;
@@ -60,7 +63,9 @@ void main() {
         uvec2 best = keys[0];
         [[unroll]] for (uint i = 1; i < PER_LANE; i++) best = first_of(best, keys[i]);
         best = team_first(best);
-        [[unroll]] for (uint i = 0; i < PER_LANE; i++) keys[i] = keys[i].y == best.y ? LAST_KEY : keys[i];
+        [[unroll]] for (uint i = 0; i < PER_LANE; i++) {
+            if (keys[i].y == best.y) keys[i] = LAST_KEY;
+        }
         if (lane >= choice) chosen = best.y;
     }
 

@@ -35,7 +35,7 @@ float unary(float x) {
     switch (FUNCTION) {
     case ABS: return uintBitsToFloat(magnitude_bits(x));
     case SGN: return sign_of(x);
-    case NEG: return uintBitsToFloat(floatBitsToUint(x) ^ SIGN_BIT);
+    case NEG: return negated(x);
     case STEP: return relu(sign_of(x));
     case RELU: return relu(x);
     case ELU: return x > 0 ? x : exp_minus_one(x);

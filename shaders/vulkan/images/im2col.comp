@@ -16,7 +16,8 @@ void main() {
     float values[RUN];
     [[unroll]] for (uint i = 0; i < RUN; i++) {
         uvec2 pixel = uvec2(first.x + int(i) * p.stride.x, first.y);
-        values[i] = all(lessThan(pixel, p.x_extents.xy)) ? load_x(uvec4(pixel, channel, at.w)) : 0.0;
+        bool is_inside = all(lessThan(pixel, p.x_extents.xy));
+        values[i] = is_inside ? load_x(uvec4(pixel, channel, at.w)) : 0.0;
     }
     [[unroll]] for (uint i = 0; i < RUN; i++) {
         if (at.y + i < p.y_extents.y) store_y(X, at + uvec4(0, i, 0, 0), values[i]);

@@ -13,8 +13,8 @@ float silu(float x) { return x * sigmoid(x); }
 // (1 + tanh u) / 2 is sigmoid(2u), which does not cancel in the left tail.
 float gelu(float x) { return x * sigmoid(x * (1.59576912 + 0.0713548163 * x * x)); }
 
-// A softmax subtracts this from scores whose largest is `peak`, and multiplies their exponentials by
-// that. Scores that are all hidden give zeros.
+// A softmax subtracts this from scores whose largest is `peak`, and multiplies their exponentials
+// by that. Scores that are all hidden give zeros.
 float soft_max_shift(float peak) { return peak == -INFINITY ? 0.0 : peak; }
 float soft_max_scale(float total) { return total == 0 ? 0.0 : 1 / total; }
 

@@ -1,4 +1,4 @@
-// The encoder of each block format that can be written, bit for bit as abi/ops/src/blocks/encode.rs.
+// The encoder of each writable block format, bit for bit as abi/ops/src/blocks/encode.rs.
 #ifndef ENCODE_GLSL
 #define ENCODE_GLSL
 
@@ -32,8 +32,9 @@ void encode_unit(uint dtype, uint64_t block, float values[UNIT]) {
     } else if (dtype == Q8_0) {
         step = rounded_quotient(abs(extreme_of(values)), 127);
     } else {
+        // By bits, since the step of a block of zeros is -0.
         float extreme = extreme_of(values);
-        step = with_sign(abs(extreme) * (1.0 / format.zero), uintBitsToFloat(~floatBitsToUint(extreme)));
+        step = with_sign(abs(extreme) * (1.0 / format.zero), negated(extreme));
     }
     store_u16(block, 0, f16_bits(step));
 

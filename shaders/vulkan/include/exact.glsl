@@ -16,24 +16,27 @@ uint f16_bits(float value) {
     uint bits = magnitude_bits(value), exponent = bits >> 23;
     uint normal = min(shift_rounding(bits - (112u << 23), 13), 0x7c00);
     uint subnormal = shift_rounding(significand(value), clamp(126 - exponent, 1, 31));
-    uint magnitude = bits > 0x7f800000u ? 0x7e00 | bits >> 13 & 0x3ff : exponent > 112 ? normal : subnormal;
+    uint magnitude = exponent > 112 ? normal : subnormal;
+    if (bits > 0x7f800000u) magnitude = 0x7e00 | bits >> 13 & 0x3ff;
     return floatBitsToUint(value) >> 16 & 0x8000 | magnitude;
 }
 
 float f16_value(uint bits) {
     uint magnitude = bits & 0x7fff;
-    uint wide = magnitude < 0x400 ? floatBitsToUint(float(magnitude) * power_of_two(-24))
-                                  : (magnitude << 13) + (magnitude < 0x7c00 ? 112u << 23 : 224u << 23);
+    uint wide = (magnitude << 13) + (magnitude < 0x7c00 ? 112u << 23 : 224u << 23);
+    if (magnitude < 0x400) wide = floatBitsToUint(float(magnitude) * power_of_two(-24));
     return uintBitsToFloat((bits & 0x8000) << 16 | wide);
 }
 
-// The bits of an f16 or a bf16, and back.
-uint narrow_bits(uint dtype, float value) { return dtype == F16 ? f16_bits(value) : bf16_bits(value); }
-float widened(uint dtype, uint bits) { return dtype == F16 ? f16_value(bits) : uintBitsToFloat(bits << 16); }
+// The bits of an f16 or a bf16.
+uint narrow_bits(uint dtype, float value) {
+    return dtype == F16 ? f16_bits(value) : bf16_bits(value);
+}
 
 float load_exactly(uint dtype, uint64_t address) {
     if (dtype == F32) return F32s(address).at[0];
-    return widened(dtype, uint(U16s(address).at[0]));
+    uint bits = uint(U16s(address).at[0]);
+    return dtype == F16 ? f16_value(bits) : uintBitsToFloat(bits << 16);
 }
 
 void store_exactly(uint dtype, uint64_t address, float value) {

@@ -21,6 +21,7 @@ const float LN2_HIGH = 0.693359375, LN2_LOW = -2.12194440e-4;
 
 uint magnitude_bits(float x) { return floatBitsToUint(x) & ~SIGN_BIT; }
 bool is_finite(float x) { return magnitude_bits(x) < 0x7f800000u; }
+float negated(float x) { return uintBitsToFloat(floatBitsToUint(x) ^ SIGN_BIT); }
 
 // `magnitude`, which is not negative, with the sign of x.
 float with_sign(float magnitude, float x) {
@@ -50,7 +51,8 @@ float exp_of(float x) {
     precise float rest = fma(n, -LN2_LOW, fma(n, -LN2_HIGH, bounded));
     // 2^n in two factors, so that the result overflows and underflows as it should.
     int half_n = int(n) >> 1;
-    precise float result = exp2(rest * LOG2_E) * power_of_two(half_n) * power_of_two(int(n) - half_n);
+    precise float result = exp2(rest * LOG2_E) * power_of_two(half_n);
+    result *= power_of_two(int(n) - half_n);
     return isnan(x) ? x : result;
 }
 

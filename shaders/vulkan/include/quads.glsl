@@ -13,8 +13,11 @@ vec4 unpack_quad(uint dtype, uvec2 words) {
 }
 
 uvec2 pack_quad(uint dtype, vec4 quad) {
-    if (dtype == F16) return uvec2(packFloat2x16(f16vec2(quad.xy)), packFloat2x16(f16vec2(quad.zw)));
-    return uvec2(bf16_bits(quad.x), bf16_bits(quad.z)) | uvec2(bf16_bits(quad.y), bf16_bits(quad.w)) << 16;
+    if (dtype == F16) {
+        return uvec2(packFloat2x16(f16vec2(quad.xy)), packFloat2x16(f16vec2(quad.zw)));
+    }
+    uvec4 bits = uvec4(bf16_bits(quad.x), bf16_bits(quad.y), bf16_bits(quad.z), bf16_bits(quad.w));
+    return bits.xz | bits.yw << 16;
 }
 
 // `address` is aligned to the four values.

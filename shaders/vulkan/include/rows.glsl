@@ -8,7 +8,8 @@
 #ifndef ROWS_GLSL
 #define ROWS_GLSL
 
-#define PUSHED_PARAMS View x, other, y; Walk walk; uint len; uint64_t partials; uint part_len; float attr;
+#define PUSHED_PARAMS \
+    View x, other, y; Walk walk; uint len; uint64_t partials; uint part_len; float attr;
 #include "quads.glsl"
 #include "math.glsl"
 #include "team.glsl"
@@ -44,7 +45,9 @@ vec4 load_other(uint index) { return load_quad(OTHER, ALIGNED, other_row, index,
 void store_y(uint index, vec4 quad) { store_quad(X, ALIGNED, y_row, index, end, quad); }
 
 // The quad at `index`, with zeros past the end.
-vec4 within(uint index, vec4 quad) { return ALIGNED ? quad : mix(vec4(0), quad, quad_before(index, end)); }
+vec4 within(uint index, vec4 quad) {
+    return ALIGNED ? quad : mix(vec4(0), quad, quad_before(index, end));
+}
 
 // The sum of this team's part.
 float part_sum() {

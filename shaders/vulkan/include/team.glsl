@@ -1,5 +1,5 @@
-// Sums, maxima and first keys over a *team*: one thread, one subgroup, or the whole workgroup. Every member
-// must make each call.
+// Sums, maxima and first keys over a *team*: one thread, one subgroup, or the whole workgroup.
+// Every member must make each call.
 #ifndef TEAM_GLSL
 #define TEAM_GLSL
 

@@ -40,7 +40,9 @@ struct Row { uint64_t start; uint stride; };
 
 Row row_of(View view, uvec4 at) {
     uint64_t start = pack64(view.address);
-    [[unroll]] for (uint axis = 1; axis < 4; axis++) start += uint64_t(at[axis]) * view.strides[axis];
+    [[unroll]] for (uint axis = 1; axis < 4; axis++) {
+        start += uint64_t(at[axis]) * view.strides[axis];
+    }
     return Row(start, view.strides.x);
 }
 

@@ -38,7 +38,8 @@ float next_v, next_g, next_beta;
 uint first_row(uint quad) { return 4 * (quad * SHARDS + shard); }
 
 Row row_in(Input tensor, uint64_t token) {
-    return Row(tensor.address + token * tensor.token_stride + head * tensor.head_stride, tensor.stride);
+    uint64_t offset = token * tensor.token_stride + head * tensor.head_stride;
+    return Row(tensor.address + offset, tensor.stride);
 }
 
 // Zeros past the width, so that those rows of the state add nothing.
@@ -70,7 +71,8 @@ float column_dot(vec4 state[QUADS], vec4 vector[QUADS]) {
 // The slot of a run, and how many of its tokens count.
 uint find_run(uint run, out uint64_t slot) {
     int64_t id = SLOTS == ABSENT ? 0 : load_int(SLOTS, p.slots + run * p.slot_stride);
-    int64_t count = LENGTHS == ABSENT ? int64_t(p.run_len) : load_int(LENGTHS, p.lengths + run * p.length_stride);
+    int64_t count = int64_t(p.run_len);
+    if (LENGTHS != ABSENT) count = load_int(LENGTHS, p.lengths + run * p.length_stride);
     slot = uint64_t(id);
     bool is_bad = (slot >= p.slot_count && id != -1) || uint64_t(count) > p.run_len;
     if (is_bad) report_bad_index();
@@ -80,7 +82,8 @@ uint find_run(uint run, out uint64_t slot) {
 void main() {
     // A workgroup keeps to one head of one run. Lanes past its last column repeat that one.
     const uint COLUMNS = THREADS / SHARDS;
-    uint groups_per_head = ceil_div(p.v_width, COLUMNS), run = group_id() / groups_per_head / p.heads;
+    uint groups_per_head = ceil_div(p.v_width, COLUMNS);
+    uint run = group_id() / groups_per_head / p.heads;
     uint own_column = group_id() % groups_per_head * COLUMNS + thread_id() / SHARDS;
     bool writes = own_column < p.v_width;
     head = group_id() / groups_per_head % p.heads;
@@ -91,10 +94,13 @@ void main() {
     uint end = clamp(find_run(run, slot), p.first_token, p.end_token);
     uint64_t y = p.y + 4 * ((run_start * p.heads + head) * p.v_width + column);
     uint64_t y_stride = 4ul * p.heads * p.v_width;
-    for (uint t = end + shard; writes && t < p.end_token; t += SHARDS) F32s(y + t * y_stride).at[0] = 0;
+    for (uint t = end + shard; writes && t < p.end_token; t += SHARDS) {
+        F32s(y + t * y_stride).at[0] = 0;
+    }
     if (end == p.first_token) return;
 
-    Row memory = Row(p.state + 4 * ((slot * p.heads + head) * p.width * p.v_width + column), 4 * p.v_width);
+    uint64_t head_start = (slot * p.heads + head) * p.width * p.v_width;
+    Row memory = Row(p.state + 4 * (head_start + column), 4 * p.v_width);
     vec4 state[QUADS];
     [[unroll]] for (uint i = 0; i < 4 * QUADS; i++) {
         uint row = first_row(i / 4) + i % 4;

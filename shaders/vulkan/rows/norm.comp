@@ -32,7 +32,8 @@ Spread spread_of_row() {
     float shift = KIND == CENTRED ? partial(0).x : 0.0;
     vec2 sums = vec2(0);
     FOR_PARTS(i) {
-        float count = float(min(p.part_len, p.len - i * p.part_len)), distance = partial(i).x - shift;
+        float count = float(min(p.part_len, p.len - i * p.part_len));
+        float distance = partial(i).x - shift;
         sums += vec2(count * distance, partial(i).y + count * distance * distance);
     }
     return corrected(shift, sums, float(p.len));

@@ -14,7 +14,9 @@ uvec2 best_key() {
         // Past the end the last value repeats, and loses the tie.
         FOR_QUADS(i) {
             vec4 quad = load_x(i);
-            [[unroll]] for (uint j = 0; j < 4; j++) best = first_of(best, key_of(quad[j], i + j, true));
+            [[unroll]] for (uint j = 0; j < 4; j++) {
+                best = first_of(best, key_of(quad[j], i + j, true));
+            }
         }
     }
     return team_first(best);
@@ -24,7 +26,8 @@ void main() {
     if (!find_part() || (PHASE == APPLY && part != 0)) return;
     uvec2 found;
     if (KIND >= MAX) found = best_key();
-    else found = uvec2(floatBitsToUint(PHASE == APPLY ? partial_sum(p.walk.extents.x) : part_sum()));
+    else if (PHASE == APPLY) found = floatBitsToUint(partial_sum(p.walk.extents.x)).xx;
+    else found = floatBitsToUint(part_sum()).xx;
     if (PHASE == MEASURE) {
         store_partial_bits(found);
     } else if (member_id() == 0) {

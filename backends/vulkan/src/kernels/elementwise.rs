@@ -11,8 +11,8 @@ pub fn unary(f: Unary, x: &Tensor, out: &Tensor) -> Selection {
     // In the order of map.comp's numbers.
     #[rustfmt::skip]
     const PLAIN: [Unary; 25] = [
-        Abs, Sgn, Neg, Step, Relu, Elu, Tanh, Sigmoid, Silu, Softplus, Exp, Log, Sqr, Sqrt, Sin, Cos,
-        Floor, Ceil, Round, Trunc, Gelu, GeluErf, GeluQuick, Hardsigmoid, Hardswish,
+        Abs, Sgn, Neg, Step, Relu, Elu, Tanh, Sigmoid, Silu, Softplus, Exp, Log, Sqr, Sqrt, Sin,
+        Cos, Floor, Ceil, Round, Trunc, Gelu, GeluErf, GeluQuick, Hardsigmoid, Hardswish,
     ];
     let (function, attrs) = match f {
         LeakyRelu { slope } => (PLAIN.len(), [slope, 0.0]),

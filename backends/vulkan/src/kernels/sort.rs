@@ -1,7 +1,7 @@
 //! `top_k`, and `argsort`, which is `top_k` of everything.
 //!
-//! The first pass sorts runs that fit in shared memory, and keeps at most k keys of each. While that
-//! discards half of them or more, the survivors go through it again. Otherwise runs merge in pairs.
+//! The first pass sorts runs that fit in shared memory, and keeps at most k keys of each. While
+//! that discards half or more, the survivors go through it again. Otherwise runs merge in pairs.
 
 use opdock_sdk::{DType, Tensor};
 use opdock_shaders as shaders;
