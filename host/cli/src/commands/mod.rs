@@ -1,6 +1,7 @@
 //! The commands, one to a file. Each has its `Args`, and a `run` that takes them.
 
 mod bench;
+mod check;
 mod devices;
 mod exec;
 mod inspect;
@@ -35,6 +36,8 @@ pub enum Command {
     Ops(ops::Args),
     /// Ask the devices about one node
     Supports(supports::Args),
+    /// Test the devices against an f64 oracle, with the conformance kit
+    Check(check::Args),
 }
 
 impl Command {
@@ -50,6 +53,7 @@ impl Command {
             Self::Devices => devices::run(global),
             Self::Ops(args) => ops::run(&args, global),
             Self::Supports(args) => supports::run(&args, global),
+            Self::Check(args) => check::run(&args, global),
         }
     }
 }

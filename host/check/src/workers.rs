@@ -1,0 +1,146 @@
+//! Runs cases in child processes, so that a plugin that crashes or hangs fails only that case.
+//!
+//! A worker reads a case's id from each line of its standard input, and answers on its standard
+//! output. It lives until a case fails, since a failed case may have damaged it.
+
+use std::collections::HashMap;
+use std::io::{self, BufRead, BufReader, Write};
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Case, Target, Verdict};
+
+/// Tells a worker's answers from whatever a plugin or a driver prints.
+const MARK: &str = "opdock-check:";
+
+/// The least time that a worker has to start, and to end.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Serialize, Deserialize)]
+enum Message {
+    Ready,
+    /// The device is done. Only the oracle's work is left, which has no deadline.
+    Ran,
+    Done(Verdict),
+}
+
+/// Is a worker for these cases, until standard input ends.
+pub fn serve(target: &Target, cases: &[Case]) -> io::Result<()> {
+    let send = |message| writeln!(io::stdout(), "{MARK}{}", serde_json::to_string(&message)?);
+    let by_id: HashMap<_, _> = cases.iter().map(|case| (case.id(), case)).collect();
+    send(Message::Ready)?;
+    for id in io::stdin().lines() {
+        let id = id?;
+        let case =
+            by_id.get(&id).ok_or_else(|| io::Error::other(format!("there is no case {id}")))?;
+        let mut sent = Ok(());
+        let verdict = target.check(case, || sent = send(Message::Ran));
+        sent.and(send(Message::Done(verdict)))?;
+    }
+    Ok(())
+}
+
+struct Worker {
+    child: Child,
+    messages: Receiver<Message>,
+}
+
+impl Worker {
+    fn start(mut command: Command) -> io::Result<Self> {
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let (sender, messages) = mpsc::channel();
+        let lines = BufReader::new(child.stdout.take().expect("it is piped")).split(b'\n');
+        thread::spawn(move || {
+            let parse = |line: Vec<u8>| {
+                serde_json::from_str(String::from_utf8_lossy(&line).split_once(MARK)?.1).ok()
+            };
+            lines
+                .map_while(Result::ok)
+                .filter_map(parse)
+                .try_for_each(|message| sender.send(message))
+        });
+        let mut worker = Self { child, messages };
+        worker
+            .receive(PATIENCE)
+            .map_err(|cause| io::Error::other(format!("a worker did not start: {cause}")))?;
+        Ok(worker)
+    }
+
+    fn receive(&mut self, timeout: Duration) -> Result<Message, String> {
+        self.messages.recv_timeout(timeout).map_err(|error| match error {
+            RecvTimeoutError::Timeout => format!("it hung: no answer in {} s", timeout.as_secs()),
+            RecvTimeoutError::Disconnected => match self.child.wait() {
+                Ok(status) => format!("it crashed with {status}"),
+                Err(error) => error.to_string(),
+            },
+        })
+    }
+
+    fn check(&mut self, case: &Case, mut timeout: Duration) -> Verdict {
+        let mut requests = self.child.stdin.as_ref().expect("it is piped");
+        // If the worker is dead, `receive` says how it died.
+        let _ = requests.write_all(format!("{}\n", case.id()).as_bytes());
+        loop {
+            match self.receive(timeout) {
+                Ok(Message::Done(verdict)) => return verdict,
+                Ok(_) => timeout = Duration::MAX,
+                Err(error) => return Verdict::failed(case, error),
+            }
+        }
+    }
+
+    /// Lets it close its device, which is when validation layers report leaks.
+    fn finish(mut self) -> io::Result<()> {
+        self.child.stdin = None;
+        match self.receive(PATIENCE) {
+            Err(_) if self.child.try_wait()?.is_some_and(|status| status.success()) => Ok(()),
+            ending => Err(io::Error::other(format!(
+                "a worker did not end well: {}",
+                ending.err().unwrap_or_default()
+            ))),
+        }
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        // Either fails only if the worker is gone already.
+        let _ = (self.child.kill(), self.child.wait());
+    }
+}
+
+/// Deals the cases out to `jobs` workers, and gives `report` each verdict as it comes. `command`
+/// makes a process that calls [`serve`]; a device has `timeout` for each case.
+pub fn run<'a>(
+    cases: &'a [Case],
+    jobs: usize,
+    timeout: Duration,
+    command: impl Fn() -> Command + Sync,
+    mut report: impl FnMut(&'a Case, Verdict) -> io::Result<()>,
+) -> io::Result<()> {
+    let next = AtomicUsize::new(0);
+    let (sender, verdicts) = mpsc::channel();
+    let job = |sender: mpsc::Sender<_>| {
+        let mut idle = None;
+        while let Some(case) = cases.get(next.fetch_add(1, Ordering::Relaxed)) {
+            let mut worker = idle.take().map_or_else(|| Worker::start(command()), Ok)?;
+            let verdict = worker.check(case, timeout);
+            idle = (!matches!(verdict, Verdict::Failed(_))).then_some(worker);
+            if sender.send((case, verdict)).is_err() {
+                break;
+            }
+        }
+        idle.map_or(Ok(()), Worker::finish)
+    };
+    thread::scope(|scope| {
+        let senders = vec![sender; jobs.min(cases.len())].into_iter();
+        let jobs: Vec<_> = senders.map(|sender| scope.spawn(|| job(sender))).collect();
+        verdicts.into_iter().try_for_each(|(case, verdict)| report(case, verdict))?;
+        jobs.into_iter().try_for_each(|job| job.join().expect("a job does not panic"))
+    })
+}

@@ -1,0 +1,129 @@
+//! `opdock check`: runs the conformance kit on each device.
+
+mod report;
+mod rerun;
+
+use std::num::{NonZeroU64, NonZeroUsize};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use opdock::ops::Schema;
+use opdock::{Policy, Registry};
+use opdock_check::{Case, Target, cases, workers};
+
+use crate::global::Global;
+use crate::model::ModelArgs;
+use report::Report;
+use rerun::Rerun;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Only the cases that hold one of these ops, alone or in a pattern
+    #[arg(long, value_delimiter = ',')]
+    op: Vec<String>,
+    /// Only these cases or groups, such as mul_mat/17, mul_mat or fused
+    #[arg(long, value_delimiter = ',')]
+    case: Vec<String>,
+    /// Chooses the cases' shapes and values
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Only about this many of the cases, chosen by the seed
+    #[arg(long, value_name = "N")]
+    sample: Option<usize>,
+    /// Add tensors past 4 GiB; this needs about 13 GiB of memory
+    #[arg(long)]
+    large: bool,
+    /// List the cases, and run none
+    #[arg(long)]
+    list: bool,
+    /// Worker processes for each device [default: half the cores, at most 8]
+    #[arg(long, value_name = "N")]
+    jobs: Option<NonZeroUsize>,
+    /// Fail a case that takes a device longer than this
+    #[arg(long, value_name = "SECONDS", default_value = "120")]
+    timeout: NonZeroU64,
+    /// Run the cases in this process, for a debugger; a crash then ends the run
+    #[arg(long)]
+    in_process: bool,
+    /// Be a worker for the one device given
+    #[arg(long, hide = true)]
+    worker: bool,
+    #[command(flatten, next_help_heading = "To check a model's own shapes instead")]
+    model: Option<ModelArgs>,
+}
+
+pub fn run(args: &Args, global: &Global) -> Result<()> {
+    let registry = if args.worker { global.quiet_registry() } else { global.registry() }?;
+    let cases = args.select(args.cases(&registry)?)?;
+    if args.list {
+        return report::list(&cases, global.json);
+    }
+    let devices = global.devices(&registry)?;
+    let target = |device: &str| Target::new(&registry, device, global.memory_limit.clone());
+    // A wrong policy, or no device at all, is one error and not a failure of every case.
+    registry.workspace(&global.policy())?;
+    if let (true, [device]) = (args.worker, &devices[..]) {
+        return Ok(workers::serve(&target(device.id()), &cases)?);
+    }
+
+    let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+    let jobs = args.jobs.map_or((cores / 2).clamp(1, 8), NonZeroUsize::get);
+    let threads = global.threads.is_none().then_some((cores / jobs).max(2));
+    let rerun = Rerun::of_this_command(threads.filter(|_| jobs > 1 && !args.in_process))?;
+    let mut report = Report::new(&rerun, global);
+    for device in &devices {
+        let mut tally = report.start(device.id(), cases.len());
+        if args.in_process {
+            let target = target(device.id());
+            cases.iter().try_for_each(|case| tally.add(case, target.check(case, || ())))?;
+        } else {
+            let (timeout, worker) =
+                (Duration::from_secs(args.timeout.get()), || rerun.worker(device.id()));
+            workers::run(&cases, jobs, timeout, worker, |case, verdict| tally.add(case, verdict))?;
+        }
+        tally.finish()?;
+    }
+    report.finish()
+}
+
+impl Args {
+    fn cases(&self, registry: &Registry) -> Result<Vec<Case>> {
+        /// Decoding, a short ragged batch, and a batch of several tiles.
+        const STEPS: [usize; 3] = [1, 7, 128];
+
+        let Some(flags) = &self.model else { return Ok(cases::all(self.seed, self.large)) };
+        let model = flags.open()?;
+        // Only the graphs are wanted, so any device will do to plan them.
+        let anywhere = Policy { devices: vec!["cpu".into()], ..Policy::default() };
+        let mut context =
+            model.context(registry.workspace(&anywhere)?, flags.options(&model, 512))?;
+        let steps = STEPS.map(|tokens| tokens.min(context.batch()));
+        let graphs = steps.into_iter().map(|tokens| Ok(context.plan(tokens)?.0));
+        Ok(cases::of_graphs(&graphs.collect::<Result<Vec<_>>>()?, self.seed))
+    }
+
+    fn select(&self, mut cases: Vec<Case>) -> Result<Vec<Case>> {
+        let is_named = |case: &Case, name: &String| {
+            case.id() == *name
+                || case.group == name
+                || name == "fused" && case.group.starts_with(name)
+        };
+        for name in &self.case {
+            ensure!(
+                cases.iter().any(|case| is_named(case, name)),
+                "there is no case {name:?}; --list shows them"
+            );
+        }
+        let ops = self.op.iter().map(|op| Ok(Schema::find(&op.trim().to_ascii_lowercase())?.name));
+        let ops = ops.collect::<Result<Vec<_>>>()?;
+        cases.retain(|case| {
+            (ops.is_empty() || ops.iter().any(|op| case.tests(op)))
+                && (self.case.is_empty() || self.case.iter().any(|name| is_named(case, name)))
+        });
+        ensure!(!cases.is_empty(), "none of these cases holds {}", ops.join(" or "));
+        Ok(match self.sample {
+            Some(count) => cases::sample(cases, count, self.seed),
+            None => cases,
+        })
+    }
+}
