@@ -1,0 +1,177 @@
+#!/usr/bin/env python3
+"""Make the tiny seeded models in tests/reference/architectures, with transformers' logits for each.
+
+    make_architectures.py
+
+Each folder holds what `save_pretrained` writes, the same weights as model.gguf, and logits.json.
+Needs torch, transformers and gguf.
+"""
+
+import json
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+FOLDER = Path(__file__).parent / "architectures"
+TOKENS = [1, 17, 5, 29, 5, 11, 2, 23, 8, 31, 14, 3, 20]
+LAYERS, WIDTH, HEADS, KV_HEADS, HEAD_SIZE, HIDDEN, VOCABULARY, CONTEXT = 2, 32, 4, 2, 16, 24, 32, 64
+SIZES = {
+    "num_hidden_layers": LAYERS,
+    "hidden_size": WIDTH,
+    "num_attention_heads": HEADS,
+    "num_key_value_heads": KV_HEADS,
+    "head_dim": HEAD_SIZE,
+    "intermediate_size": HIDDEN,
+    "max_position_embeddings": CONTEXT,
+    "rms_norm_eps": 1e-5,
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """A model: its settings for transformers, and what they become in GGUF (if it can say them)."""
+
+    model_type: str
+    settings: dict[str, Any]
+    architecture: str | None
+    keys: dict[str, int | float | str] = field(default_factory=dict)
+
+
+def stretched(kind: str, **settings: float) -> dict[str, Any]:
+    original = {"rope_type": kind, "rope_theta": 100.0, "factor": 4.0}
+    return {"rope_parameters": original | {"original_max_position_embeddings": 16} | settings}
+
+
+CASES = {
+    "llama3": Case(
+        "llama",
+        SIZES | stretched("llama3", low_freq_factor=1.0, high_freq_factor=4.0),
+        "llama",
+        {"rope.freq_base": 100.0},
+    ),
+    "mistral": Case("mistral", SIZES | {"sliding_window": 5}, None),
+    "qwen2": Case(
+        "qwen2",
+        SIZES | stretched("yarn") | {"head_dim": WIDTH // HEADS, "tie_word_embeddings": True},
+        "qwen2",
+        {
+            "rope.freq_base": 100.0,
+            "rope.scaling.type": "yarn",
+            "rope.scaling.factor": 4.0,
+            "rope.scaling.original_context_length": 16,
+        },
+    ),
+    "qwen3": Case("qwen3", SIZES, "qwen3"),
+    "qwen3moe": Case(
+        "qwen3_moe",
+        SIZES
+        | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+        | {"norm_topk_prob": True},
+        "qwen3moe",
+        {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 8},
+    ),
+    "gemma3": Case(
+        "gemma3_text",
+        SIZES
+        | {"sliding_window": 5, "query_pre_attn_scalar": HEAD_SIZE}
+        | {"layer_types": ["sliding_attention", "full_attention"]},
+        "gemma3",
+        {"rope.freq_base": 1e6, "attention.sliding_window": 5, "attention.sliding_window_pattern": 2},
+    ),
+    "gpt2": Case(
+        "gpt2",
+        {"n_layer": LAYERS, "n_embd": WIDTH, "n_head": HEADS, "n_inner": HIDDEN, "n_positions": CONTEXT},
+        "gpt2",
+    ),
+}
+
+
+def seeded_model(case: Case) -> Any:
+    """Every parameter is random, gains and biases too, and exact in bf16, in which it is saved."""
+    ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model(case.model_type, vocab_size=VOCABULARY, **ids, **case.settings)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    generator = torch.Generator().manual_seed(1)
+    for parameter in model.parameters():
+        centre = parameter.data if parameter.ndim == 1 else 0
+        noise = torch.randn(parameter.shape, generator=generator) * 0.25
+        parameter.data = (centre + noise).bfloat16().float()
+    return model
+
+
+def gguf_tensors(folder: Path, architecture: str, config: Any) -> dict[str, torch.Tensor]:
+    """The saved tensors, under their GGUF names and in GGUF's layouts."""
+    code = next(code for code, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(code, LAYERS)
+    saved = load_file(folder / "model.safetensors")
+    tensors = {}
+    for name, tensor in saved.items():
+        if ".experts.0." in name:
+            parts = [saved[name.replace("experts.0", f"experts.{e}")] for e in range(config.num_experts)]
+            name, tensor = name.replace("experts.0", "experts"), torch.stack(parts)
+        elif ".experts." in name:
+            continue
+        if architecture == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
+            tensor = tensor.reshape(-1, 2, HEAD_SIZE // 2, WIDTH).transpose(1, 2).reshape(tensor.shape)
+        if architecture == "gpt2" and ".c_" in name:
+            tensor = tensor.t()
+        if architecture == "gemma3" and "norm" in name:
+            tensor = tensor.float() + 1
+        tensors[names.get_name(name, (".weight", ".bias"))] = tensor.contiguous()
+    if architecture == "llama":
+        plain = 100.0 ** (-torch.arange(0, HEAD_SIZE, 2) / HEAD_SIZE)
+        tensors["rope_freqs.weight"] = plain / ROPE_INIT_FUNCTIONS["llama3"](config, "cpu")[0]
+    return tensors
+
+
+def write_gguf(folder: Path, case: Case, architecture: str, config: Any) -> None:
+    head_size = case.settings.get("head_dim", WIDTH // HEADS)
+    keys: dict[str, int | float | str] = {
+        "vocab_size": VOCABULARY,
+        "context_length": CONTEXT,
+        "block_count": LAYERS,
+        "embedding_length": WIDTH,
+        "feed_forward_length": HIDDEN,
+        "attention.head_count": HEADS,
+        "attention.head_count_kv": case.settings.get("num_key_value_heads", HEADS),
+        "attention.key_length": head_size,
+        "attention.value_length": head_size,
+        "attention.layer_norm_epsilon" if architecture == "gpt2" else "attention.layer_norm_rms_epsilon": 1e-5,
+    }
+    out = gguf.GGUFWriter(folder / "model.gguf", architecture)
+    out.add_tokenizer_model("none")
+    for key, value in (keys | case.keys).items():
+        out.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.UINT32 if isinstance(value, int) else gguf.GGUFValueType.get_type(value))
+    for name, tensor in gguf_tensors(folder, architecture, config).items():
+        out.add_tensor(name, tensor.float().numpy())
+    out.write_header_to_file()
+    out.write_kv_data_to_file()
+    out.write_tensors_to_file()
+    out.close()
+
+
+def main() -> None:
+    for name, case in CASES.items():
+        folder = FOLDER / name
+        shutil.rmtree(folder, ignore_errors=True)
+        model = seeded_model(case)
+        with torch.no_grad():
+            logits = model(torch.tensor([TOKENS])).logits[0].double().numpy()
+        model.bfloat16().save_pretrained(folder)
+        (folder / "generation_config.json").unlink()
+        expected = {"tokens": TOKENS, "logits": np.round(logits, 6).tolist()}
+        (folder / "logits.json").write_text(json.dumps(expected) + "\n")
+        if case.architecture:
+            write_gguf(folder, case, case.architecture, model.config)
+
+
+if __name__ == "__main__":
+    main()
