@@ -42,6 +42,18 @@ fn enabled_with_vnni<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
+/// Emits nothing, but keeps a chain of sums in its written order. Otherwise the compiler regroups
+/// the additions of a register tile, and spills most of it.
+#[target_feature(enable = "avx")]
+#[inline]
+fn pinned(mut sum: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags))
+    };
+    sum
+}
+
 /// Evaluates an expression for the low register and for the high one.
 macro_rules! both {
     (|$half:ident| $body:expr) => {
@@ -192,7 +204,7 @@ macro_rules! level {
                         return I(both!(_mm256_dpbusd_avx_epi32, self, weights, values));
                     }
                     let products = Self(both!(_mm256_maddubs_epi16, weights, values));
-                    I(both!(_mm256_add_epi16, self, products))
+                    I(both!(|h| pinned(_mm256_add_epi16(self.0[h], products.0[h]))))
                 }
                 fn dot_full(self, weights: Self, values: Self) -> Self {
                     if $vnni {
@@ -201,7 +213,8 @@ macro_rules! level {
                     // Moving the weights' signs onto the values keeps a pair's sum within 16 bits.
                     let magnitudes = Self(both!(_mm256_abs_epi8, weights));
                     let signed = Self(both!(_mm256_sign_epi8, values, weights));
-                    self + Self(both!(_mm256_maddubs_epi16, magnitudes, signed)).join_halves()
+                    let sums = self + Self(both!(_mm256_maddubs_epi16, magnitudes, signed)).join_halves();
+                    I(both!(pinned, sums))
                 }
                 fn join_halves(self) -> Self {
                     if $vnni { self } else { I(both!(|h| _mm256_madd_epi16(self.0[h], _mm256_set1_epi16(1)))) }

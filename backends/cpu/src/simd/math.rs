@@ -31,11 +31,19 @@ pub fn exp<S: Simd>(s: S, x: S::F) -> S::F {
     m * ((half + bias) << 23).as_floats() * ((n - half + bias) << 23).as_floats()
 }
 
-/// eˣ for x ≤ 0, as a softmax needs it: 0 below e⁻⁶⁴, so that no later product is a slow
-/// subnormal. Keeps NaN.
+/// eˣ for x ≤ 0, as a softmax needs it: within two ulps, and 0 below e⁻⁶⁴, so that no later product
+/// is a slow subnormal. Keeps NaN.
 #[inline(always)]
 pub fn exp_weight<S: Simd>(s: S, x: S::F) -> S::F {
-    let (shifted, m) = exp_parts(s, x);
+    let log2_e = s.splat(std::f32::consts::LOG2_E);
+    let shifted = x.mul_add(log2_e, s.splat(ROUNDER));
+    let fraction = x.mul_add(log2_e, s.splat(ROUNDER) - shifted);
+    // A minimax fit of 2^fraction on ±½, with a relative error of 9e-8.
+    let mut m = s.splat(0.001_326_472_7);
+    #[allow(clippy::approx_constant)]
+    for term in [0.009_671_513, 0.055_507_336, 0.240_222_42, 0.693_147, 1.0] {
+        m = m.mul_add(fraction, s.splat(term));
+    }
     let power = ((shifted.to_bits() << 23) + s.splat(1.0).to_bits()).as_floats();
     x.if_less(s.splat(-64.0), s.zero(), m * power)
 }

@@ -267,18 +267,19 @@ pub fn transpose<F: Floats>(mut rows: [F; LANES]) -> [F; LANES] {
     rows
 }
 
-/// Asks for the cache line at `address`, which need not be valid.
+/// Asks for the line at `address`, which need not be valid, in the second-level cache. That ties
+/// up the first level's few fill buffers for less time than fetching all the way would.
 #[inline(always)]
 pub fn prefetch(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: SSE is part of x86-64, and a prefetch never faults.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
     #[cfg(target_arch = "aarch64")]
     // SAFETY: a prefetch never faults and changes no state.
     unsafe {
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address.addr(), options(nostack, nomem));
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address.addr(), options(nostack, nomem));
     }
     let _ = address;
 }

@@ -61,15 +61,21 @@ struct Split {
 
 /// The keys of a block that the mask leaves.
 struct Visible {
-    keys: [usize; KEYS],
-    /// −∞ from `count` on.
-    biases: [f32; KEYS],
+    /// From the first of them to the last.
+    span: Range<usize>,
+    /// Bit `i` is set if the block's key `i` is visible.
+    bits: u64,
+    block_start: usize,
     count: usize,
+    /// One for each visible key, then −∞.
+    biases: [f32; KEYS],
 }
 
-/// For each visible key, its row of K or of V: whole vectors of `E`.
+/// The visible keys' rows of K or of V: whole vectors of `E`.
 struct Rows<E> {
-    starts: [*const E; KEYS],
+    first: *const E,
+    /// Bytes from a row to the next.
+    stride: usize,
     count: usize,
     vectors: usize,
     /// Bytes from a row to one that the next block will want.
@@ -84,28 +90,36 @@ impl Split {
         self.attention.groups.div_ceil(self.groups_per_task)
     }
 
-    /// The lines of a task's queries, and of a staged block.
-    fn lines(&self) -> [usize; 2] {
+    /// The lines of a task's queries, of a staged block, and of products not yet summed.
+    fn lines(&self) -> [usize; 3] {
         let Attention { k, v, heads_per_group, .. } = &self.attention;
-        [self.groups_per_task * heads_per_group * k.vectors(), KEYS * (k.vectors() + v.vectors())]
+        let queries = self.groups_per_task * heads_per_group * k.vectors();
+        [queries, KEYS * (k.vectors() + v.vectors()), KEYS * HEADS]
     }
 
     fn visible(&self, token: usize, keys: Range<usize>) -> Visible {
-        let mut visible = Visible { keys: [0; KEYS], biases: [f32::NEG_INFINITY; KEYS], count: 0 };
-        let mask = self.attention.mask.as_ref().map(|mask| mask.row(token));
-        for key in keys {
-            let bias = mask.map_or(0.0, |mask| mask.float(key));
-            (visible.keys[visible.count], visible.biases[visible.count]) = (key, bias);
-            visible.count += usize::from(bias != f32::NEG_INFINITY);
+        let (mut biases, mut bits, mut count) = ([f32::NEG_INFINITY; KEYS], 0u64, 0);
+        if let Some(mask) = &self.attention.mask {
+            let mask = mask.row(token);
+            for (index, key) in keys.clone().enumerate() {
+                biases[count] = mask.float(key);
+                bits |= u64::from(biases[count] != f32::NEG_INFINITY) << index;
+                count = bits.count_ones() as usize;
+            }
+        } else {
+            (bits, count) = (u64::MAX >> (KEYS - keys.len()), keys.len());
+            biases[..count].fill(0.0);
         }
-        visible
+        let span = keys.start + bits.trailing_zeros() as usize
+            ..keys.start + KEYS - bits.leading_zeros() as usize;
+        Visible { span, bits, block_start: keys.start, count, biases }
     }
 
     fn attend<S: Simd>(
         &self,
         s: S,
         task: usize,
-        [queries, stage]: &mut [&mut [Line]; 2],
+        [queries, stage, unreduced]: &mut [&mut [Line]; 3],
     ) -> Result<(), BadIndex> {
         let attention = &self.attention;
         let (part, set, token) =
@@ -119,10 +133,10 @@ impl Split {
         let groups =
             set * self.groups_per_task..attention.groups.min((set + 1) * self.groups_per_task);
         let (per_group, vectors) = (attention.heads_per_group, attention.k.vectors());
-        // SAFETY: the rows of this token, part and set of groups are this task's.
         let partial = |head| {
-            unsafe { self.partials.row_at([token, part, head]).as_mut_slice::<Line>() }
-                .expect("dense")
+            // SAFETY: the rows of this token, part and set of groups are this task's.
+            let row = unsafe { self.partials.row_at([token, part, head]).as_mut_slice::<Line>() };
+            row.expect("temporaries are dense")
         };
         for (index, head) in (groups.start * per_group..groups.end * per_group).enumerate() {
             let query = &mut queries[index * vectors..][..vectors];
@@ -151,7 +165,7 @@ impl Split {
                     let queries =
                         &queries[((group - groups.start) * per_group + first) * vectors..];
                     let mut weights = [[0.0; KEYS]; HEADS];
-                    for_heads!(&k, count, multiply(s, queries, &mut weights));
+                    for_heads!(&k, count, multiply(s, queries, unreduced, &mut weights));
                     let shrinks = self.weigh(s, &visible, &mut weights, &mut partials[..count]);
                     for_heads!(&v, count, add(s, &weights, &shrinks, &mut partials));
                 }
@@ -227,29 +241,23 @@ macro_rules! for_heads {
 use for_heads;
 
 impl Cache {
-    /// The rows of the visible keys, of which there is at least one. The rest repeat the last.
+    /// The rows of the visible keys, of which there is at least one.
     fn rows<S: Simd>(&self, s: S, group: usize, visible: &Visible, stage: &mut [Line]) -> AnyRows {
-        let (count, vectors, last) = (visible.count, self.vectors(), visible.count - 1);
-        if self.is_direct {
-            assert!(visible.keys[last] < self.view.shape[1]);
+        let (count, vectors) = (visible.count, self.vectors());
+        if self.is_direct && visible.span.len() == count {
+            assert!(visible.span.end <= self.view.shape[1]);
             let (first, stride) =
-                (self.view.row_at([group, 0]).as_ptr().cast_const(), self.stride());
-            let starts = std::array::from_fn(|index| {
-                first.wrapping_add(visible.keys[index.min(last)] * stride).cast()
-            });
-            return AnyRows::Direct(Rows { starts, count, vectors, ahead: KEYS * stride });
+                (self.view.row_at([group, visible.span.start]).as_ptr().cast(), self.stride());
+            return AnyRows::Direct(Rows { first, stride, count, vectors, ahead: KEYS * stride });
         }
-        for (index, &key) in visible.keys[..count].iter().enumerate() {
-            self.convert(
-                s,
-                group,
-                key..key + 1,
-                cast_slice_mut(&mut stage[index * vectors..][..vectors]),
-            );
+        let stage = &mut stage[..count * vectors];
+        let keys =
+            visible.span.clone().filter(|key| visible.bits >> (key - visible.block_start) & 1 == 1);
+        for (key, out) in keys.zip(stage.chunks_exact_mut(vectors.max(1))) {
+            self.convert(s, group, key..key + 1, cast_slice_mut(out));
         }
-        let starts =
-            std::array::from_fn(|index| cast_slice(&stage[index.min(last) * vectors..]).as_ptr());
-        AnyRows::Staged(Rows { starts, count, vectors, ahead: 0 })
+        let (first, stride) = (cast_slice(stage).as_ptr(), vectors * size_of::<Line>());
+        AnyRows::Staged(Rows { first, stride, count, vectors, ahead: 0 })
     }
 }
 
@@ -258,62 +266,65 @@ impl<E: Element> Rows<E> {
     /// One vector of a row.
     ///
     /// # Safety
-    /// `vector` is below `self.vectors`.
+    /// `key` is below `self.count`, and `vector` below `self.vectors`.
     #[inline(always)]
     unsafe fn read<S: Simd>(&self, s: S, key: usize, vector: usize) -> S::F {
-        let values = self.starts[key].wrapping_add(vector * LANES);
+        let values = self.first.wrapping_byte_add(key * self.stride).wrapping_add(vector * LANES);
         prefetch(values.wrapping_byte_add(self.ahead).cast());
-        // SAFETY: every start has `self.vectors` vectors.
+        // SAFETY: the caller's promise.
         unsafe { s.read(values) }
     }
 
-    /// Multiplies `H` queries by these keys.
-    fn multiply<S: Simd, const H: usize>(&self, s: S, queries: &[Line], products: &mut Weights) {
+    /// Multiplies `H` queries by these keys. Sixteen keys' sums across lanes are done together.
+    fn multiply<S: Simd, const H: usize>(
+        &self,
+        s: S,
+        queries: &[Line],
+        unreduced: &mut [Line],
+        products: &mut Weights,
+    ) {
+        let unreduced =
+            unreduced.as_chunks_mut().0.first_chunk_mut::<H>().expect("room for all heads");
         s.vectorize(
             #[inline(always)]
             || {
                 if S::WIDE {
-                    self.multiply_by::<S, H, 4>(s, queries, products)
+                    self.multiply_lanes::<S, H, 4>(s, queries, unreduced)
                 } else {
-                    self.multiply_by::<S, H, 1>(s, queries, products)
+                    self.multiply_lanes::<S, H, 1>(s, queries, unreduced)
                 }
             },
         );
+        sum_lanes(s, unreduced, self.count, products);
     }
 
-    /// `N` keys at a time. Sixteen keys' sums across lanes are done together.
+    /// `N` keys at a time, the last of which may be repeated.
     #[inline(always)]
-    fn multiply_by<S: Simd, const H: usize, const N: usize>(
+    fn multiply_lanes<S: Simd, const H: usize, const N: usize>(
         &self,
         s: S,
         queries: &[Line],
-        products: &mut Weights,
+        unreduced: &mut [[Line; KEYS]; H],
     ) {
         let queries: [&[Line]; H] =
             std::array::from_fn(|head| &queries[head * self.vectors..][..self.vectors]);
-        let mut unreduced = [[s.zero(); LANES]; H];
-        for first in (0..self.count).step_by(LANES) {
-            for lane in (0..LANES).step_by(N) {
-                let mut sums = [[s.zero(); N]; H];
-                for vector in 0..self.vectors {
-                    for key in 0..N {
-                        // SAFETY: the loop's bound.
-                        let values = unsafe { self.read(s, (first + lane + key) % KEYS, vector) };
-                        for head in 0..H {
-                            sums[head][key] =
-                                queries[head][vector].floats(s).mul_add(values, sums[head][key]);
-                        }
+        for step in 0..self.count.min(KEYS).div_ceil(N) {
+            let mut sums = [[s.zero(); N]; H];
+            for vector in 0..self.vectors {
+                for key in 0..N {
+                    // SAFETY: the loop's bound, and the minimum.
+                    let values =
+                        unsafe { self.read(s, (step * N + key).min(self.count - 1), vector) };
+                    for head in 0..H {
+                        sums[head][key] =
+                            queries[head][vector].floats(s).mul_add(values, sums[head][key]);
                     }
-                }
-                for head in 0..H {
-                    unreduced[head][lane..lane + N].copy_from_slice(&sums[head]);
                 }
             }
             for head in 0..H {
-                s.store(
-                    Floats::reduce_each(unreduced[head], std::ops::Add::add),
-                    &mut products[head][first..],
-                );
+                for key in 0..N {
+                    unreduced[head][step * N + key].0 = sums[head][key].to_array();
+                }
             }
         }
     }
@@ -355,7 +366,7 @@ impl<E: Element> Rows<E> {
         let mut sums = [[s.zero(); N]; H];
         for key in 0..self.count.min(KEYS) {
             for vector in 0..N {
-                // SAFETY: the assertion.
+                // SAFETY: the assertion, and the loop's bound.
                 let values = unsafe { self.read(s, key, first + vector) };
                 for head in 0..H {
                     sums[head][vector] =
@@ -369,6 +380,30 @@ impl<E: Element> Rows<E> {
             }
         }
     }
+}
+
+/// Sets each head's first `count` products, rounded up to sixteen, to the sums of their lines.
+fn sum_lanes<S: Simd>(s: S, unreduced: &[[Line; KEYS]], count: usize, products: &mut Weights) {
+    s.vectorize(
+        #[inline(always)]
+        || {
+            for (lines, products) in unreduced.iter().zip(products) {
+                for (lines, out) in lines
+                    .as_chunks::<LANES>()
+                    .0
+                    .iter()
+                    .zip(products.as_chunks_mut().0)
+                    .take(count.div_ceil(LANES))
+                {
+                    let mut vectors = [s.zero(); LANES];
+                    for (vector, line) in vectors.iter_mut().zip(lines) {
+                        *vector = line.floats(s);
+                    }
+                    *out = Floats::reduce_each(vectors, std::ops::Add::add).to_array();
+                }
+            }
+        },
+    );
 }
 
 // SAFETY: a task writes the partial results of its own token, part and heads.

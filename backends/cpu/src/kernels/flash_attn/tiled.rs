@@ -26,7 +26,7 @@ const QUERIES: usize = PANELS * LANES;
 /// Keys, or columns of V, that the microkernel takes at once.
 const STEP: usize = 6;
 /// Keys in a block.
-const KEYS: usize = 16 * STEP;
+const KEYS: usize = 8 * STEP;
 
 /// The one step.
 pub struct Tiled(pub(super) Attention);
@@ -251,7 +251,8 @@ impl Tile<'_> {
                 let wide = S::WIDE && self.panels > 2;
                 for panel in 0..if wide { 1 } else { self.panels } {
                     for first in (0..count).step_by(STEP) {
-                        let keys = rows(&self.stage[first * pitch..], pitch);
+                        // Hidden from the compiler, which would derive each row from the last in the loop.
+                        let keys = std::hint::black_box(rows(&self.stage[first * pitch..], pitch));
                         let (q, scores) =
                             (&self.q[panel * width..], &mut self.scores[panel * KEYS + first..]);
                         if wide {

@@ -118,6 +118,17 @@ impl<S: Simd, F: Format> Integer<S, F> {
         }
     }
 
+    /// A group's codes times one `half` (or, for a long group, all) of a block of activations.
+    #[inline(always)]
+    fn dot(block: Block<S>, group: usize, x: &Quantized, half: usize) -> S::F {
+        let mut dot = block.s.splat_int(x.start(Self::ROUNDING, half));
+        unrolled!(|step| F::STEPS, {
+            let values = block.s.splat_int(x.codes[(half * F::STEPS + step) % 8]);
+            dot = multiply::<S>(F::FULL, dot, Self::codes(block, group, step), values);
+        });
+        finish::<S>(F::FULL, dot)
+    }
+
     /// A panel times one token.
     #[inline(always)]
     fn stream_panel(s: S, panel: &[u8], x: &[Quantized]) -> S::F {
@@ -126,16 +137,11 @@ impl<S: Simd, F: Format> Integer<S, F> {
         let blocks = panel.chunks_exact(LANES * Self::BLOCK_BYTES);
         for (bytes, x) in blocks.zip(x.chunks_exact(Self::BLOCK_LEN / BLOCK)) {
             let (block, share) = (Block { s, bytes }, bytes.len() / Self::GROUPS);
-            for_each_group!(|group| Self::GROUPS, {
+            unrolled!(|group| Self::GROUPS, {
                 prefetch_after(&bytes[group * share..][..share]);
                 let (x, half) = (&x[group / per_block], group % per_block);
-                let mut dot = s.splat_int(x.start(Self::ROUNDING, half));
-                for step in 0..F::STEPS {
-                    let values = s.splat_int(x.codes[half * F::STEPS + step]);
-                    dot = multiply::<S>(F::FULL, dot, Self::codes(block, group, step), values);
-                }
                 let scale = F::scale(block, group) * s.splat(x.scale);
-                sum = finish::<S>(F::FULL, dot).mul_add(scale, sum);
+                sum = Self::dot(block, group, x, half).mul_add(scale, sum);
                 if F::HAS_MINIMUM {
                     let total = s.splat(x.total(Self::ROUNDING, half));
                     minimums = F::minimum(block, group).mul_add(total, minimums);
@@ -146,14 +152,14 @@ impl<S: Simd, F: Format> Integer<S, F> {
     }
 }
 
-/// Repeats `body` for each group of a block, unrolled so that its offsets and shifts are
+/// Repeats `body` up to sixteen times, unrolled so that a decoder's offsets and shifts are
 /// constants. The portable level keeps the loop, which compiles much faster.
-macro_rules! for_each_group {
+macro_rules! unrolled {
     (|$group:ident| $count:expr, $body:block) => {
         if S::IS_PORTABLE {
             for $group in 0..$count $body
         } else {
-            for_each_group!($group, $count, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
+            unrolled!($group, $count, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
         }
     };
     ($group:ident, $count:expr, $body:block, $($index:literal)*) => {$(
@@ -163,7 +169,7 @@ macro_rules! for_each_group {
         }
     )*};
 }
-use for_each_group;
+use unrolled;
 
 #[inline(always)]
 fn multiply<S: Simd>(full: bool, dot: S::I, codes: S::I, values: S::I) -> S::I {
