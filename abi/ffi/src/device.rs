@@ -56,7 +56,8 @@ pub struct Heap {
 #[repr(C)]
 #[derive(StableAbi)]
 pub struct BufferInfo {
-    /// A power of two. Every storage starts at a multiple of it and is padded to one.
+    /// A power of two. Every storage starts at a multiple of it and is padded to one. Kernels may
+    /// read the padding, but leave it as it is.
     pub alignment: u64,
     /// The largest buffer, in bytes.
     pub max_size: u64,
@@ -110,6 +111,7 @@ codes! {
 pub struct Allocation {
     /// Its handle.
     pub buffer: Buffer,
-    /// Where the host can read and write it directly while the device is idle, or null.
+    /// Where the host can read and write it directly while no run uses it, or null. A device of
+    /// kind `CPU` that gives this has finished each `write` when the call returns.
     pub host_pointer: *mut u8,
 }

@@ -140,3 +140,13 @@ pub struct Subgraph {
     /// Partitions the nodes. Without `prepare`, each node is a group with tag 0.
     pub groups: Slice<Group>,
 }
+
+codes! {
+    /// How a profiled run treats groups that could overlap.
+    ProfileMode {
+        /// Each group runs alone, so that its time is its own.
+        SERIAL = 0,
+        /// Groups overlap as they do in an ordinary run.
+        OVERLAPPED = 1,
+    }
+}

@@ -53,7 +53,8 @@ pub struct HostImport {
 /// What a device's buffers can do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BufferInfo {
-    /// A power of two. Every storage starts at a multiple of it and is padded to one.
+    /// A power of two. Every storage starts at a multiple of it and is padded to one. Kernels may
+    /// read the padding, but leave it as it is.
     pub alignment: usize,
     /// The largest buffer, in bytes.
     pub max_size: usize,

@@ -2,7 +2,8 @@
 //!
 //! Implement [`Plugin`] and [`Device`], and [`export!`] them from a `cdylib`. Add [`Prepare`] to
 //! fuse nodes and to get scratch, and [`PackWeights`] to keep constants in a layout of your own.
-//! The SDK catches panics, and forwards `tracing` events to the host's log.
+//! [`Import`], [`Async`], [`Cost`] and [`Profile`] are the other extensions. The SDK catches panics,
+//! and forwards `tracing` events to the host's log.
 
 #[cfg(not(all(target_pointer_width = "64", target_endian = "little")))]
 compile_error!("opdock needs a 64-bit, little-endian target");
@@ -10,6 +11,7 @@ compile_error!("opdock needs a 64-bit, little-endian target");
 mod error;
 #[doc(hidden)]
 pub mod export;
+mod extensions;
 mod fusion;
 mod graph;
 mod info;
@@ -19,6 +21,10 @@ mod plugin;
 pub mod wire;
 
 pub use error::{Cancel, Error, ErrorKind, Refusal, Result};
+pub use extensions::{
+    Async, Cost, HostMemory, Import, PackWeights, Packing, Prepare, Profile, ProfileMode, Rates,
+    Timing,
+};
 pub use fusion::{Dataflow, Fusion, Matcher};
 pub use graph::{Group, Node, Role, Scratch, Subgraph, Tensor};
 pub use info::{BufferInfo, DeviceInfo, DeviceKind, Heap, HostImport, Precision, Usage};
@@ -27,4 +33,4 @@ pub use opdock_abi::Buffer as BufferId;
 pub use opdock_ops as ops;
 pub use opdock_ops::{Binary, DType, Op, TensorType, Unary};
 pub use options::{OptionInfo, Options};
-pub use plugin::{Buffers, Device, PackWeights, Packing, Plugin, Prepare};
+pub use plugin::{Buffers, Device, Plugin};

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::ptr::NonNull;
 
-use crate::{BufferId, Cancel, DeviceInfo, Error, Fusion, Node, OptionInfo, Options};
-use crate::{Precision, Refusal, Result, Subgraph, Tensor, Usage};
+use crate::{BufferId, Cancel, DeviceInfo, Error, Node, OptionInfo, Options};
+use crate::{Precision, Refusal, Result, Subgraph, Usage};
 
 /// A backend. One value exists for each registry that loads it.
 pub trait Plugin: Sized + Send + Sync + 'static {
@@ -90,43 +90,6 @@ pub trait Device: Send + 'static {
     fn release(&mut self, executable: Self::Executable) {
         drop(executable);
     }
-}
-
-/// The `prepare` extension: order, fuse, and ask for scratch, before memory is assigned.
-pub trait Prepare: Device {
-    /// Gives every node's group, in running order. A [`Matcher`](crate::Matcher) keeps that valid.
-    fn prepare(&mut self, nodes: &[Node]) -> Result<Vec<Fusion>>;
-}
-
-/// A constant's private layout.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Packing {
-    /// What [`Tensor::layout`] will hold; not 0.
-    pub layout: u32,
-    /// The packed size.
-    pub bytes: usize,
-    /// Each call of [`PackWeights::pack`] starts at a multiple of this many rows.
-    pub row_granule: usize,
-}
-
-/// The `pack_weights` extension: keep a constant in a layout of the plugin's own.
-pub trait PackWeights: Device {
-    /// Chooses the layout of a dense constant, given the nodes on this device that read it; `None`
-    /// leaves it plain. They all read it whole and in its own shape, as the inputs whose `storage`
-    /// is the constant's, and `select` must accept them with the layout. Later plans, with other
-    /// shapes, get a plain copy where `select` refuses it.
-    fn choose(&self, constant: &Tensor, consumers: &[Node]) -> Option<Packing>;
-
-    /// Stores `rows`, the plain bytes of consecutive rows from `first_row` on, into the constant,
-    /// which starts at `constant.offset` in `buffer`. Rows count through all the outer axes. `rows`
-    /// may have any alignment.
-    fn pack(
-        &mut self,
-        constant: &Tensor,
-        buffer: &Self::Buffer,
-        first_row: usize,
-        rows: &[u8],
-    ) -> Result<()>;
 }
 
 /// A device's buffers, by the ids that tensors carry.

@@ -85,6 +85,7 @@ codes! {
         State = STATE
     } else State;
     Precision = Precision { Full = FULL, Reduced = REDUCED } else Reduced;
+    ProfileMode = ProfileMode { Serial = SERIAL, Overlapped = OVERLAPPED } else Serial;
 }
 
 impl Wire for String {

@@ -1,14 +1,9 @@
-//! Extensions: optional tables that are found by name. A changed table takes a new name.
+//! The extensions that shape a plan: `prepare`, `pack_weights` and `cost`.
 
 use abi_stable::StableAbi;
 
+use super::Extension;
 use crate::*;
-
-/// A table that `extension` can return.
-pub trait Extension: StableAbi {
-    /// The name to ask for.
-    const NAME: &'static str;
-}
 
 /// Lets a plugin order and fuse a subgraph, and ask for memory, before memory is assigned.
 #[repr(C)]
@@ -96,4 +91,45 @@ pub struct Packing {
     pub bytes: u64,
     /// Each call of `pack` starts at a multiple of this many rows.
     pub row_granule: u64,
+}
+
+/// Lets a plugin predict its own times, where the host's calibration would mislead.
+#[repr(C)]
+#[derive(StableAbi)]
+#[allow(clippy::type_complexity)]
+pub struct Cost {
+    /// The device's rates. `OK` spares it the calibration; `UNSUPPORTED` leaves that to the host.
+    pub rates:
+        Option<unsafe extern "C" fn(device: Device, out: *mut Rates, call: *const Call) -> Status>,
+    /// The seconds that a supported node adds to a run. `UNSUPPORTED` leaves it to the rates.
+    pub seconds: Option<
+        unsafe extern "C" fn(
+            device: Device,
+            node: *const Node,
+            out: *mut f64,
+            call: *const Call,
+        ) -> Status,
+    >,
+}
+
+impl Extension for Cost {
+    const NAME: &'static str = "cost";
+}
+
+/// How fast a device is. Every figure is positive and finite.
+#[repr(C)]
+#[derive(StableAbi, Clone, Copy, Debug, Default, PartialEq)]
+pub struct Rates {
+    /// Seconds to start an executable and wait for it.
+    pub run_seconds: f64,
+    /// Seconds that the smallest node adds.
+    pub node_seconds: f64,
+    /// Bytes a second that kernels read and write.
+    pub bytes_per_second: f64,
+    /// Floating-point operations a second in large products.
+    pub flops: f64,
+    /// Seconds for the smallest write or read.
+    pub copy_seconds: f64,
+    /// Bytes a second in large writes and reads.
+    pub copy_bytes_per_second: f64,
 }
