@@ -1,8 +1,8 @@
 // Every unary and binary op. A thread maps WIDTH values: 1 at any strides, or 4 or 8 that are dense
-// and aligned, except that an input may be broadcast along them.
+// and aligned, except that an input that *repeats* has one value for them all.
 #version 460
 #extension GL_GOOGLE_include_directive : require
-#define PUSHED_PARAMS View a, b, y; Walk walk; vec2 attrs;
+#define PUSHED_PARAMS View a, b, y; Walk walk; vec2 attrs; uint a_repeats, b_repeats;
 #include "quads.glsl"
 
 layout(constant_id = 0) const uint FUNCTION = 0;
@@ -79,9 +79,9 @@ float binary(float a, float b) {
 }
 
 // Only dtypes of 16 bits come 8 at a time.
-mat2x4 load(uint dtype, View view, uvec4 at) {
+mat2x4 load(uint dtype, View view, uint repeats, uvec4 at) {
     uint64_t address = address_of(view, at);
-    if (WIDTH == 1 || (B != ABSENT && view.strides.x == 0)) {
+    if (WIDTH == 1 || (B != ABSENT && repeats != 0)) {
         vec4 same = vec4(load_float(dtype, address));
         return mat2x4(same, same);
     }
@@ -93,8 +93,8 @@ mat2x4 load(uint dtype, View view, uvec4 at) {
 void main() {
     uvec4 at;
     if (!thread_point(p.walk, at)) return;
-    mat2x4 y = load(A, p.a, at), b;
-    if (B != ABSENT) b = load(B, p.b, at);
+    mat2x4 y = load(A, p.a, p.a_repeats, at), b;
+    if (B != ABSENT) b = load(B, p.b, p.b_repeats, at);
     [[unroll]] for (uint i = 0; i < WIDTH; i++) {
         if (B == ABSENT) y[i / 4][i % 4] = unary(y[i / 4][i % 4]);
         else y[i / 4][i % 4] = binary(y[i / 4][i % 4], b[i / 4][i % 4]);

@@ -39,15 +39,15 @@ fn map(function: usize, attrs: [f32; 2], a: &Tensor, b: Option<&Tensor>, out: &T
     let [a_stride, b_stride, _] = walk.first_strides();
     let size = a.dtype.block_bytes();
     let b_size = b.map_or(0, |b| b.dtype.block_bytes());
-    let unless_broadcast = |size, stride| if b.is_some() && stride == 0 { 0 } else { size };
-    let sizes = [unless_broadcast(size, a_stride), unless_broadcast(b_size, b_stride), size];
+    let repeats = [a_stride, b_stride].map(|stride| b.is_some() && stride == 0);
+    let sizes = [if repeats[0] { 0 } else { size }, if repeats[1] { 0 } else { b_size }, size];
 
     let mut kernel = Kernel::default();
     for (walk, width) in walk.by_widths(WIDEST / size.max(b_size), sizes) {
         for part in walk.boxes() {
             let constants = [function as u32, a.dtype.code(), code_of(b), width as u32];
             let dispatch = part.dispatch(&shaders::ELEMENTWISE_MAP).constants(constants);
-            kernel.push(dispatch.float(attrs[0]).float(attrs[1]));
+            kernel.push(dispatch.float(attrs[0]).float(attrs[1]).uints(repeats.map(usize::from)));
         }
     }
     kernel
