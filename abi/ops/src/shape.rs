@@ -47,6 +47,7 @@ impl TensorType {
     }
 
     /// The number of axes.
+    #[inline]
     pub fn rank(&self) -> usize {
         self.shape.len()
     }
@@ -62,11 +63,13 @@ impl TensorType {
     }
 
     /// The extent of the last axis; 1 at rank 0.
+    #[inline]
     pub fn row_len(&self) -> usize {
         self.shape.last().copied().unwrap_or(1)
     }
 
     /// Every extent but the last.
+    #[inline]
     pub fn outer_shape(&self) -> &[usize] {
         &self.shape[..self.rank().saturating_sub(1)]
     }
