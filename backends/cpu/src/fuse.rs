@@ -5,6 +5,10 @@
 //!                   ├→ mul_mat ─┬→ swiglu [→ add]  input, or of `mul_mat_id` with the same ids.
 //!                   └→ mul_mat ─┘                 Only its last results are ever written.
 //! ```
+//!
+//! What is left may join the groups of [`heads`].
+
+mod heads;
 
 use opdock_sdk::{Binary, DType, Fusion, Matcher, Node, Op, Refusal, Tensor};
 
@@ -44,6 +48,7 @@ pub fn groups(nodes: &[Node]) -> Vec<Fusion> {
             }
         }
     }
+    (0..nodes.len()).for_each(|start| heads::fuse(&mut matcher, start));
     matcher.finish()
 }
 
@@ -51,7 +56,10 @@ pub fn groups(nodes: &[Node]) -> Vec<Fusion> {
 pub fn select(group: &[&Node], program: &mut Program) -> Result<(), Refusal> {
     match group {
         [node] => crate::select::select(node, program),
-        _ => read(group).ok_or(Refusal::NoKernel)?.select(program),
+        _ => match read(group) {
+            Some(products) => products.select(program),
+            None => heads::select(group, program),
+        },
     }
 }
 
@@ -147,8 +155,13 @@ fn read<'a>(group: &[&'a Node]) -> Option<Products<'a>> {
             }
             Op::Binary { f: Binary::Add, a, b } => {
                 let (own, addend) = if is_outside(b) { (a, b) } else { (b, a) };
-                (is_outside(addend) && out.dtype == DType::F32 && out.len() == own.len())
-                    .then_some(())?;
+                let is_dense = addend.dtype == DType::F32
+                    && addend.is_contiguous()
+                    && addend.row_len() == out.row_len();
+                let fits = out.len() == own.len()
+                    && out.row_len() == own.row_len()
+                    && [1, out.rows()].contains(&addend.rows());
+                (is_outside(addend) && is_dense && fits).then_some(())?;
                 Output { addend: Some(addend), ..take(own)? }
             }
             _ => return None,

@@ -7,6 +7,7 @@
 mod buffer;
 mod device;
 mod fuse;
+mod grid;
 mod kernels;
 mod plugin;
 mod pool;

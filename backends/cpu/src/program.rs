@@ -4,7 +4,7 @@ use opdock_sdk::{Buffers, Tensor, TensorType};
 
 use crate::buffer::Buffer;
 use crate::kernels::Kernel;
-use crate::pool::{Body, Step};
+use crate::pool::{Ahead, Body, Step};
 use crate::scratch::Scratch;
 use crate::simd::{Level, Simd, WithSimd};
 use crate::view::{Address, View};
@@ -71,10 +71,10 @@ impl<'a> Program<'a> {
     /// Adds a step.
     pub fn push<K: Kernel>(&mut self, kernel: K) {
         self.thread_scratch = self.thread_scratch.max(kernel.scratch());
-        self.steps.push(Step {
-            tasks: kernel.tasks(),
-            body: self.target.level.dispatch(Compile(kernel)),
-        });
+        let tasks = kernel.tasks();
+        let threads = if self.memory.is_some() { self.target.threads } else { 0 };
+        let ahead = Ahead::of_shares(tasks, threads, |task| kernel.constants(task));
+        self.steps.push(Step { tasks, ahead, body: self.target.level.dispatch(Compile(kernel)) });
     }
 }
 

@@ -72,6 +72,11 @@ impl View {
         &self.strides
     }
 
+    /// The bytes from each row to the next, where one number says it.
+    pub fn row_stride(&self) -> Option<usize> {
+        self.row_stride
+    }
+
     /// Whether the values lie in row-major order with no gaps.
     pub fn is_dense(&self) -> bool {
         self.ty.is_dense(&self.strides)

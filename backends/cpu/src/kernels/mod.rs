@@ -9,6 +9,7 @@ pub mod mul_mat;
 pub mod recurrent;
 pub mod rope;
 pub mod rows;
+pub mod streaming;
 pub mod tiles;
 
 use crate::pool::{BadIndex, Tasks};
@@ -31,6 +32,12 @@ pub unsafe trait Kernel: Send + Sync + 'static {
     /// Bytes of [`Scratch`] that each thread needs.
     fn scratch(&self) -> usize {
         0
+    }
+
+    /// The addresses of the weights that a task reads. A thread that has to wait before this step
+    /// spends the time fetching those of its first tasks.
+    fn constants(&self, _task: usize) -> Vec<std::ops::Range<usize>> {
+        Vec::new()
     }
 
     /// Does this thread's tasks. Mark it `#[inline(always)]`, so that it is compiled for `S`.

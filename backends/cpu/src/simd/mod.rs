@@ -283,3 +283,34 @@ pub fn prefetch(address: *const u8) {
     }
     let _ = address;
 }
+
+/// Asks for the lines of `place`, which is about to be written.
+#[inline(always)]
+pub fn prefetch_to_write<T>(place: *mut [T]) {
+    for offset in (0..place.len() * size_of::<T>()).step_by(4 * LANES) {
+        let address = place.addr() + offset;
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults, and processors that lack this one skip it.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, nomem, preserves_flags));
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        prefetch(std::ptr::without_provenance(address));
+    }
+}
+
+/// [`prefetch`] for each line of a range of addresses.
+#[inline(always)]
+pub fn prefetch_range(addresses: std::ops::Range<usize>) {
+    let mut address = addresses.start;
+    while address < addresses.end {
+        prefetch(std::ptr::without_provenance(address));
+        address += 4 * LANES;
+    }
+}
+
+/// The addresses of `place`.
+#[inline(always)]
+pub fn addresses<T>(place: *const [T]) -> std::ops::Range<usize> {
+    place.addr()..place.addr() + place.len() * size_of::<T>()
+}

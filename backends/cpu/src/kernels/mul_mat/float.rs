@@ -57,6 +57,10 @@ impl<S: Simd> Weights for Float<S> {
         Tiling { encoding: Encoding::Floats, chunk: CHUNK, tokens: TILE, streams }
     }
 
+    fn packed(&self) -> Option<&Panels> {
+        if let Source::Packed(panels, _) = &self.source { Some(panels) } else { None }
+    }
+
     fn stream(&self, strip: &Strip, x: &[f32], sums: &mut Sums, scratch: &mut [Line]) {
         for (panel, out) in sums.iter_mut().enumerate().take(strip.panels()) {
             *out = match &self.source {

@@ -7,15 +7,19 @@ use bytemuck::cast_slice_mut;
 use super::float::interleave;
 use super::quantize::{BLOCK, quantize};
 use super::weights::Encoding;
+use crate::grid::Grid;
 use crate::kernels::Kernel;
 use crate::pool::{BadIndex, Tasks};
 use crate::scratch::{Line, Scratch};
-use crate::simd::{Floats, LANES, Simd};
+use crate::simd::{Floats, LANES, Simd, addresses, prefetch_range};
 use crate::view::{Row, View};
 use opdock_sdk::DType;
 
 /// Values that are encoded at a time: a block for each lane.
 const PIECE: usize = LANES * BLOCK;
+
+/// The bytes of a row that are asked for ahead. Another core often wrote them last.
+const PREFETCHED: usize = 4096;
 
 /// An `rms_norm`, and the multiplication by its gain.
 #[derive(Clone)]
@@ -24,6 +28,9 @@ pub struct Norm {
     /// One row.
     pub gain: View,
 }
+
+/// Working memory for [`Input::encode`].
+pub type Buffers = [[f32; PIECE]; 3];
 
 /// The rows that the weights multiply.
 #[derive(Clone)]
@@ -38,16 +45,23 @@ impl Input {
         encoding == Encoding::Floats
             && self.norm.is_none()
             && self.x.dtype == DType::F32
-            && self.x.has_dense_rows()
+            && Grid::<f32>::of(&self.x).is_some()
     }
 
     /// Encodes one row into `out`.
-    pub fn encode<S: Simd>(&self, s: S, row: usize, encoding: Encoding, out: &mut [f32]) {
+    pub fn encode<S: Simd>(
+        &self,
+        s: S,
+        row: usize,
+        encoding: Encoding,
+        out: &mut [f32],
+        buffers: &mut Buffers,
+    ) {
         let (row, len) = (self.x.row(row), self.x.row_len());
         s.vectorize(
             #[inline(always)]
             || {
-                let [buffer, gains, normed] = &mut [[0.0; PIECE]; 3];
+                let [buffer, gains, normed] = buffers;
                 let mut factor = s.zero();
                 if let Some(norm) = &self.norm {
                     factor = s.splat((mean_square(s, row, len, buffer) + norm.eps).sqrt().recip());
@@ -140,7 +154,12 @@ unsafe impl Kernel for Encode {
         self.input.x.rows().div_ceil(self.rows_per_task)
     }
 
-    fn run<S: Simd>(&self, s: S, tasks: &mut Tasks, _: Scratch) -> Result<(), BadIndex> {
+    fn scratch(&self) -> usize {
+        Scratch::bytes::<Buffers>(1)
+    }
+
+    fn run<S: Simd>(&self, s: S, tasks: &mut Tasks, mut scratch: Scratch) -> Result<(), BadIndex> {
+        let buffers = &mut scratch.take(1)[0];
         let (count, len) = (self.input.x.rows(), self.input.x.row_len());
         for task in tasks {
             let rows = task * self.rows_per_task..count.min((task + 1) * self.rows_per_task);
@@ -151,11 +170,16 @@ unsafe impl Kernel for Encode {
                 continue;
             }
             for row in rows {
+                if row + 2 < count
+                    && let Some(bytes) = self.input.x.row(row + 2).as_slice::<u8>()
+                {
+                    prefetch_range(addresses(&bytes[..bytes.len().min(PREFETCHED)]));
+                }
                 for (encoding, output) in &self.outputs {
                     // SAFETY: the row is this task's.
                     let out =
                         unsafe { output.row(row).as_mut_slice() }.expect("temporaries are dense");
-                    self.input.encode(s, row, *encoding, &mut out[..encoding.words(len)]);
+                    self.input.encode(s, row, *encoding, &mut out[..encoding.words(len)], buffers);
                 }
             }
         }

@@ -37,31 +37,20 @@ pub enum Source {
     Plain(View),
 }
 
-impl Source {
-    /// The blocks that hold `ks` of one of a strip's panels.
-    fn panel<'a>(
-        &self,
-        blocks: Range<usize>,
-        block_bytes: usize,
-        strip: &Strip,
-        panel: usize,
-        stage: &'a mut [Line],
-    ) -> &'a [u8] {
-        let bytes = blocks.start * block_bytes..blocks.end * block_bytes;
-        match self {
-            Self::Packed(panels) => {
-                &panels.get(strip, panel)[LANES * bytes.start..LANES * bytes.end]
-            }
-            Self::Plain(view) => {
-                let stage = &mut cast_slice_mut(stage)[..LANES * bytes.len()];
-                for (lane, row) in strip.flat_rows(view, panel).enumerate() {
-                    let row = view.row(row).as_slice().expect("selected for dense rows");
-                    pack_row(view.dtype, &row[bytes.clone()], lane, stage);
-                }
-                stage
-            }
-        }
+/// Packs these bytes of each row of one of a strip's panels.
+fn stage_panel<'a>(
+    view: &View,
+    strip: &Strip,
+    panel: usize,
+    bytes: Range<usize>,
+    stage: &'a mut [Line],
+) -> &'a [u8] {
+    let stage = &mut cast_slice_mut(stage)[..LANES * bytes.len()];
+    for (lane, row) in strip.flat_rows(view, panel).enumerate() {
+        let row = view.row(row).as_slice().expect("selected for dense rows");
+        pack_row(view.dtype, &row[bytes.clone()], lane, stage);
     }
+    stage
 }
 
 /// Quantised weights in format `F`.
@@ -96,6 +85,8 @@ impl<S: Simd, F: Format> Integer<S, F> {
         Self { s, source, format: PhantomData }
     }
 
+    /// The blocks that hold `ks` of one of a strip's panels.
+    #[inline(always)]
     fn panel<'a>(
         &self,
         strip: &Strip,
@@ -103,8 +94,13 @@ impl<S: Simd, F: Format> Integer<S, F> {
         ks: Range<usize>,
         stage: &'a mut [Line],
     ) -> &'a [u8] {
-        let blocks = ks.start / Self::BLOCK_LEN..ks.end / Self::BLOCK_LEN;
-        self.source.panel(blocks, Self::BLOCK_BYTES, strip, panel, stage)
+        let bytes = F::DTYPE.row_bytes(ks.start)..F::DTYPE.row_bytes(ks.end);
+        match &self.source {
+            Source::Packed(panels) => {
+                &panels.get(strip, panel)[LANES * bytes.start..LANES * bytes.end]
+            }
+            Source::Plain(view) => stage_panel(view, strip, panel, bytes, stage),
+        }
     }
 
     /// One step, as the level multiplies it.
@@ -185,6 +181,10 @@ impl<S: Simd, F: Format> Weights for Integer<S, F> {
     fn tiling(&self) -> Tiling {
         let encoding = Encoding::Bytes(Self::ROUNDING);
         Tiling { encoding, chunk: CHUNK, tokens: tile_tokens::<S>(), streams: true }
+    }
+
+    fn packed(&self) -> Option<&Panels> {
+        if let Source::Packed(panels) = &self.source { Some(panels) } else { None }
     }
 
     fn stream(&self, strip: &Strip, x: &[f32], sums: &mut Sums, scratch: &mut [Line]) {

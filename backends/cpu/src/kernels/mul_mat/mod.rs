@@ -26,6 +26,7 @@ use self::integer::Integer;
 use self::product::{Product, Target};
 use self::routing::Routing;
 use self::weights::Weights;
+use crate::grid::Grid;
 use crate::program::Program;
 use crate::simd::{Simd, WithSimd};
 use crate::view::View;
@@ -42,7 +43,7 @@ pub struct Matrix<'a> {
 pub struct Output<'a> {
     pub matrix: Matrix<'a>,
     pub gate: Option<Matrix<'a>>,
-    /// It broadcasts to `out`.
+    /// Dense f32: one row of `out`, or all of them.
     pub addend: Option<&'a Tensor>,
     pub out: &'a Tensor,
 }
@@ -84,8 +85,8 @@ impl<'a> Products<'a> {
                 gate: output.gate.map(|gate| gate.weights(program)).transpose()?,
                 addend: output
                     .addend
-                    .map(|addend| program.view(addend).broadcast(&output.out.shape)),
-                out: program.view(output.out),
+                    .map(|addend| Grid::dense(&program.view(addend).broadcast(&output.out.shape))),
+                out: Grid::dense(&program.view(output.out)),
             })
         });
         let targets = targets.collect::<Result<_, Refusal>>()?;
@@ -159,7 +160,7 @@ fn by_batches(weights: &Tensor, out: &[usize]) -> Routing {
 
 fn push_floats(source: float::Source, x: View, routing: Routing, out: View, program: &mut Program) {
     let weights = program.target.level.dispatch(source);
-    let target = Target { weights, gate: None, addend: None, out };
+    let target = Target { weights, gate: None, addend: None, out: Grid::dense(&out) };
     Product::push(Input { x, norm: None }, 1, routing, vec![target], program);
 }
 

@@ -4,6 +4,7 @@ use opdock_sdk::{DType, Node, Op, Packing, Refusal, Tensor, TensorType};
 
 use super::panel::{is_packable, pack_row, unpack_row};
 use super::weights::Panels;
+use crate::grid::Grid;
 use crate::kernels::Kernel;
 use crate::pool::{BadIndex, Step, Tasks};
 use crate::program::Program;
@@ -27,7 +28,8 @@ unsafe fn panels_at(address: Address, tensor: &Tensor) -> Panels {
     let ty = packed_type(tensor);
     let strides = ty.dense_strides();
     // SAFETY: the caller's promise.
-    Panels(unsafe { View::new(address, ty, strides) })
+    let view = unsafe { View::new(address, ty, strides) };
+    Panels { bytes: Grid::dense(&view), per_batch: view.shape[1] }
 }
 
 /// The panels of a packed tensor.
@@ -70,11 +72,11 @@ pub fn choose(constant: &Tensor, consumers: &[Node]) -> Option<Packing> {
 /// `address` has the bytes that [`choose`] asked for. It and `rows` outlive the step's run.
 pub unsafe fn pack(constant: &Tensor, address: Address, first_row: usize, rows: &[u8]) -> Step {
     // SAFETY: the caller's promise.
-    let panels = unsafe { panels_at(address, constant) }.0;
+    let Panels { bytes: panels, per_batch: per_matrix } = unsafe { panels_at(address, constant) };
     let (dtype, per_batch) = (constant.dtype, constant.shape[constant.rank() - 2]);
     let row_bytes = dtype.row_bytes(constant.row_len());
     let (source, end) = (Address(rows.as_ptr().cast_mut()), first_row + rows.len() / row_bytes);
-    let per_matrix = panels.shape[1];
+
     let panel_of = move |row: usize| row / per_batch * per_matrix + row % per_batch / LANES;
     let first_panel = panel_of(first_row);
     let body = move |tasks: &mut Tasks, _: Scratch| {
@@ -84,7 +86,7 @@ pub unsafe fn pack(constant: &Tensor, address: Address, first_row: usize, rows: 
             let rows = first_row.max(batch_start + start)
                 ..end.min(batch_start + per_batch.min(start + LANES));
             // SAFETY: each task has one panel.
-            let out = unsafe { panels.row(panel).as_mut_slice() }.expect("a panel is dense");
+            let out = unsafe { panels.part_mut(panel, 0..panels.len) };
             for row in rows {
                 // SAFETY: the row is one of those given, which outlive the run.
                 let bytes = unsafe {
@@ -99,7 +101,7 @@ pub unsafe fn pack(constant: &Tensor, address: Address, first_row: usize, rows: 
         Ok(())
     };
     let tasks = if end > first_row { panel_of(end - 1) + 1 - first_panel } else { 0 };
-    Step { tasks, body: Box::new(body) }
+    Step::new(tasks, Box::new(body))
 }
 
 /// Selects `get_rows` from a packed table, such as an embedding that is also the output matrix.
@@ -127,7 +129,7 @@ impl GetRows {
     fn copy<S: Simd>(&self, s: S, task: usize) -> Result<(), BadIndex> {
         let per_row = self.ids.row_len();
         let row = self.ids.row(task / per_row).index(task % per_row, self.table_rows)?;
-        let panel: &[u8] = self.panels.0.row(row / LANES).as_slice().expect("a panel is dense");
+        let panel = self.panels.bytes.part(row / LANES, 0..self.panels.bytes.len);
         // SAFETY: the row is this task's.
         let out: &mut [f32] =
             unsafe { self.out.row(task).as_mut_slice() }.expect("results are dense");

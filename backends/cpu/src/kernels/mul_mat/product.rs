@@ -3,18 +3,20 @@
 //! A task is one strip of one target for one job. Its sums leave the microkernel a tile at a
 //! time and are finished at once, while they are in the nearest cache.
 
+use std::ops::Range;
+
 use opdock_sdk::{DType, TensorType};
 
-use super::input::{Encode, Input};
+use super::input::{Buffers, Encode, Input};
 use super::routing::{JOB_ROWS, Job, Routing};
-use super::weights::{CHUNK_LINES, Encoding, PANELS, STRIP, Strip, Sums, TILE, Weights};
+use super::weights::{CHUNK_LINES, Encoding, PANELS, Strip, Sums, TILE, Weights};
+use crate::grid::Grid;
 use crate::kernels::Kernel;
 use crate::pool::{BadIndex, Tasks};
 use crate::program::Program;
 use crate::scratch::{Line, Scratch};
 use crate::simd::math::silu;
-use crate::simd::{LANES, Simd};
-use crate::view::View;
+use crate::simd::{LANES, Simd, addresses, prefetch_range, prefetch_to_write};
 
 /// Up to this many tokens stream the weights; more are worth unpacking them for.
 const FEW_TOKENS: usize = 3;
@@ -25,20 +27,22 @@ const STREAMED_VALUES: usize = 16 << 10;
 /// Tasks for each thread, where a product can be cut that finely: the last one ends unevenly.
 const TASKS_PER_THREAD: usize = 8;
 
+/// The most bytes of the next strip that are fetched while this one is multiplied.
+const FETCHED_AHEAD: usize = 192 << 10;
+
 /// One result: `weights·x`, times `silu(gate·x)`, plus `addend`.
 pub struct Target {
     pub weights: Box<dyn Weights>,
     pub gate: Option<Box<dyn Weights>>,
     /// In the result's shape.
-    pub addend: Option<View>,
-    /// Dense f32, with M values in a row.
-    pub out: View,
+    pub addend: Option<Grid<f32>>,
+    pub out: Grid<f32>,
 }
 
 /// Where a thread finds the input in one encoding.
 enum Encoded {
     /// In these rows.
-    Shared(View),
+    Shared(Grid<f32>),
     /// In its own scratch, from this word on.
     Own(usize),
 }
@@ -83,7 +87,7 @@ impl Product {
             }
             let words = encoding.words(depth);
             let place = if input.is_encoded(encoding) {
-                Encoded::Shared(input.x.clone())
+                Encoded::Shared(Grid::dense(&input.x))
             } else if is_small {
                 own_words += input_rows * words;
                 Encoded::Own(own_words - input_rows * words)
@@ -92,7 +96,7 @@ impl Product {
                 let pitch = (words.div_ceil(LANES) | 1) * LANES;
                 let rows = program.temporary(TensorType::new(DType::F32, [input_rows, pitch]));
                 shared.push((encoding, rows.clone()));
-                Encoded::Shared(rows)
+                Encoded::Shared(Grid::dense(&rows))
             };
             encodings.push((encoding, place));
         }
@@ -106,7 +110,7 @@ impl Product {
         let (strip_rows, mut strips) = (panels.min(PANELS) * LANES, 0);
         let number = |target: Target| {
             let first = strips;
-            strips += target.out.row_len().div_ceil(strip_rows);
+            strips += target.out.len.div_ceil(strip_rows);
             (first, target)
         };
         let targets = targets.into_iter().map(number).collect();
@@ -127,110 +131,156 @@ impl Product {
         });
     }
 
-    /// The encoded input that a row of the result comes from.
-    #[inline]
-    fn input_row<'a>(
-        &self,
-        encoded: &Encoded,
-        words: usize,
-        own: &'a [f32],
-        row: usize,
-    ) -> &'a [f32] {
-        let is_direct = self.repeats == 1 && row < self.input_rows;
-        let row = if is_direct { row } else { row / self.repeats % self.input_rows };
-        match encoded {
-            Encoded::Shared(rows) => {
-                &rows.row(row).as_slice().expect("encoded rows are dense")[..words]
-            }
-            Encoded::Own(start) => &own[start + row * words..][..words],
+    /// The target and rows of the strip with this index.
+    #[inline(always)]
+    fn strip(&self, index: usize, batch: usize) -> (&Target, Strip) {
+        let (first, target) =
+            self.targets.iter().rfind(|(first, _)| *first <= index).expect("the first is 0");
+        let start = (index - first) * self.strip_rows;
+        (target, Strip { batch, rows: start..target.out.len.min(start + self.strip_rows) })
+    }
+}
+
+/// One thread's part in a product.
+struct Worker<'a> {
+    product: &'a Product,
+    own: &'a [f32],
+    chunk: &'a mut [Line],
+    sums: &'a mut [Sums],
+    /// The gate's sums for each of a job's rows.
+    gates: &'a mut [Sums],
+}
+
+/// A job's rows of the input, in one encoding.
+struct Inputs<'a> {
+    product: &'a Product,
+    encoded: &'a Encoded,
+    own: &'a [f32],
+    row_words: usize,
+}
+
+impl<'a> Inputs<'a> {
+    /// Some words of the input that a row of the result comes from.
+    #[inline(always)]
+    fn get(&self, row: usize, words: Range<usize>) -> &'a [f32] {
+        let Product { repeats, input_rows, .. } = *self.product;
+        let row = if repeats == 1 && row < input_rows { row } else { row / repeats % input_rows };
+        match self.encoded {
+            Encoded::Shared(rows) => rows.part(row, words),
+            Encoded::Own(start) => &self.own[start + row * self.row_words..][words],
         }
     }
+}
 
-    /// Multiplies a strip by each of a job's rows, and hands `finish` each one's index and sums.
-    fn multiply(
-        &self,
+impl Worker<'_> {
+    /// Multiplies a strip by each of a job's rows. The sums go to `target`, or else to `gates`.
+    #[inline(always)]
+    fn multiply<S: Simd>(
+        &mut self,
+        s: S,
         weights: &dyn Weights,
         strip: &Strip,
         job: &Job,
-        memory: &mut Memory,
-        finish: &mut dyn FnMut(usize, &Sums),
+        target: Option<&Target>,
     ) {
-        let tiling = weights.tiling();
-        let (_, encoded) = self
+        let (product, tiling) = (self.product, weights.tiling());
+        let (depth, words) = (product.depth, |values| tiling.encoding.words(values));
+        let (_, encoded) = product
             .encodings
             .iter()
             .find(|(known, _)| *known == tiling.encoding)
             .expect("`push` lists them all");
-        let words = |values| tiling.encoding.words(values);
-        let (row_words, own) = (words(self.depth), memory.own);
-        let input = |index: usize| {
-            self.input_row(encoded, row_words, own, job.row(index.min(job.len() - 1)))
-        };
-        if self.depth == 0 {
-            return (0..job.len()).for_each(|index| finish(index, &Sums::default()));
+        let inputs = Inputs { product, encoded, own: self.own, row_words: words(depth) };
+        let streams = tiling.streams && job.sharing <= FEW_TOKENS;
+        let (chunk, tokens) =
+            if streams { (depth.max(1), 1) } else { (tiling.chunk, tiling.tokens) };
+
+        // The next strip usually follows this one. Each tile fetches its share of it.
+        let (mut ahead, mut share) = (0, 0);
+        if !streams && let Some(panels) = weights.packed() {
+            let addresses = panels.addresses(strip);
+            let tiles = depth.div_ceil(chunk) * job.len().div_ceil(tokens);
+            (ahead, share) = (
+                addresses.end,
+                (addresses.len().min(FETCHED_AHEAD) / tiles.max(1))
+                    .next_multiple_of(size_of::<Line>()),
+            );
         }
-        if tiling.streams && job.sharing <= FEW_TOKENS {
-            for index in 0..job.len() {
-                weights.stream(strip, input(index), &mut memory.sums[0], memory.chunk);
-                finish(index, &memory.sums[0]);
+        // With no depth, one empty chunk still makes the zeros.
+        for start in (0..depth.max(1)).step_by(chunk) {
+            let ks = start..depth.min(start + chunk);
+            if !streams && depth > 0 {
+                weights.unpack(strip, ks.clone(), self.chunk);
             }
-            return;
-        }
-        for start in (0..self.depth).step_by(tiling.chunk) {
-            let end = self.depth.min(start + tiling.chunk);
-            weights.unpack(strip, start..end, memory.chunk);
-            for first in (0..job.len()).step_by(tiling.tokens) {
-                // A short last tile repeats the last row.
-                let xs =
-                    std::array::from_fn(|token| &input(first + token)[words(start)..words(end)]);
-                // Only sums that wait for another chunk need a place of their own.
-                let place = if self.depth > tiling.chunk { first } else { 0 };
-                let sums = memory.sums[place..].first_chunk_mut().expect("room for the last tile");
-                weights.tile(memory.chunk, strip.panels(), &xs, sums, start > 0);
-                if end == self.depth {
-                    (first..job.len())
-                        .zip(&sums[..tiling.tokens])
-                        .for_each(|(index, sums)| finish(index, sums));
+            for first in (0..job.len()).step_by(tokens) {
+                let places = first..job.len().min(first + tokens);
+                if let Some(target) = target.filter(|_| ks.end == depth) {
+                    places.clone().for_each(|place| target.prefetch(job.row(place), strip));
+                }
+                // Only sums that wait for more need a place of their own.
+                let sums = match target {
+                    None => &mut self.gates[first..],
+                    Some(_) => &mut self.sums[if depth > chunk { first } else { 0 }..],
+                };
+                let sums: &mut [Sums; TILE] =
+                    sums.first_chunk_mut().expect("room for the last tile");
+                if depth == 0 {
+                    *sums = Default::default();
+                } else if streams {
+                    weights.stream(
+                        strip,
+                        inputs.get(job.row(first), 0..words(depth)),
+                        &mut sums[0],
+                        self.chunk,
+                    );
+                } else {
+                    prefetch_range(ahead..ahead + share);
+                    ahead += share;
+                    // A short last tile repeats the last row.
+                    let row = |token: usize| job.row((first + token).min(places.end - 1));
+                    let xs = std::array::from_fn(|token| {
+                        inputs.get(row(token), words(ks.start)..words(ks.end))
+                    });
+                    weights.tile(self.chunk, strip.panels(), &xs, sums, start > 0);
+                }
+                if let Some(target) = target.filter(|_| ks.end == depth) {
+                    let sums = &self.sums[if depth > chunk { first } else { 0 }..];
+                    for (place, sums) in places.zip(sums) {
+                        target.finish(s, job.row(place), strip, sums, &self.gates[place]);
+                    }
                 }
             }
         }
     }
 }
 
-/// A thread's scratch.
-struct Memory<'a> {
-    own: &'a [f32],
-    chunk: &'a mut [Line],
-    sums: &'a mut [Sums],
-}
+impl Target {
+    /// Asks for what [`Target::finish`] will touch, to arrive while the sums are made.
+    #[inline(always)]
+    fn prefetch(&self, row: usize, strip: &Strip) {
+        prefetch_to_write(self.out.place(row, strip.rows.clone()));
+        if let Some(addend) = &self.addend {
+            prefetch_range(addresses(addend.place(row, strip.rows.clone())));
+        }
+    }
 
-/// Writes one token's results for a strip.
-fn finish<S: Simd>(s: S, target: &Target, strip: &Strip, row: usize, sums: &Sums, gates: &Sums) {
-    s.vectorize(
-        #[inline(always)]
-        || {
-            let (start, len) = (strip.rows.start, strip.rows.len());
-            // SAFETY: this part of this row is the task's.
-            let out: &mut [f32] = unsafe { target.out.row(row).part(start, len).as_mut_slice() }
-                .expect("results are dense");
-            let mut buffer;
-            let mut addend = None;
-            if let Some(view) = &target.addend {
-                buffer = [0.0; STRIP];
-                addend = Some(view.row(row).floats(s, start, &mut buffer[..len]));
+    /// Writes one token's results for a strip.
+    #[inline(always)]
+    fn finish<S: Simd>(&self, s: S, row: usize, strip: &Strip, sums: &Sums, gates: &Sums) {
+        // SAFETY: this part of this row is the task's.
+        let out = unsafe { self.out.part_mut(row, strip.rows.clone()) };
+        let addend = self.addend.as_ref().map(|addend| addend.part(row, strip.rows.clone()));
+        for (panel, out) in out.chunks_mut(LANES).enumerate() {
+            let mut result = s.load(&sums[panel]);
+            if self.gate.is_some() {
+                result = result * silu(s, s.load(&gates[panel]));
             }
-            for (panel, out) in out.chunks_mut(LANES).enumerate() {
-                let mut result = s.load(&sums[panel]);
-                if target.gate.is_some() {
-                    result = result * silu(s, s.load(&gates[panel]));
-                }
-                if let Some(addend) = addend {
-                    result = result + s.load(&addend[panel * LANES..]);
-                }
-                s.store(result, out);
+            if let Some(addend) = addend {
+                result = result + s.load(&addend[panel * LANES..]);
             }
-        },
-    );
+            s.store(result, out);
+        }
+    }
 }
 
 // SAFETY: a task writes its strip of its job's rows. Strips are disjoint, and so are jobs.
@@ -243,45 +293,58 @@ unsafe impl Kernel for Product {
 
     fn scratch(&self) -> usize {
         Scratch::bytes::<f32>(self.own_words)
+            + Scratch::bytes::<Buffers>(1)
             + Scratch::bytes::<Line>(CHUNK_LINES)
             + 2 * Scratch::bytes::<Sums>(JOB_ROWS + TILE)
     }
 
+    fn constants(&self, task: usize) -> Vec<Range<usize>> {
+        // An expert is not known until the run.
+        let Routing::Batches { .. } = self.routing else { return Vec::new() };
+        let (target, strip) =
+            self.strip(task % self.strips, self.routing.job(task / self.strips).batch);
+        let matrices = target.gate.iter().chain([&target.weights]);
+        matrices.filter_map(|weights| Some(weights.packed()?.addresses(&strip))).collect()
+    }
+
+    #[inline(always)]
     fn run<S: Simd>(&self, s: S, tasks: &mut Tasks, mut scratch: Scratch) -> Result<(), BadIndex> {
-        let own = scratch.take(self.own_words);
+        let (own, buffers) = (scratch.take(self.own_words), &mut scratch.take(1)[0]);
         for (encoding, encoded) in &self.encodings {
             if let Encoded::Own(start) = encoded {
                 let words = encoding.words(self.depth);
                 for row in 0..self.input_rows {
-                    self.input.encode(s, row, *encoding, &mut own[start + row * words..][..words]);
+                    self.input.encode(
+                        s,
+                        row,
+                        *encoding,
+                        &mut own[start + row * words..][..words],
+                        buffers,
+                    );
                 }
             }
         }
-        let mut memory =
-            Memory { own, chunk: scratch.take(CHUNK_LINES), sums: scratch.take(JOB_ROWS + TILE) };
-        let gates: &mut [Sums] = scratch.take(JOB_ROWS + TILE);
-        let mut current = (usize::MAX, self.routing.job(0));
+        let (chunk, sums, gates) = (
+            scratch.take(CHUNK_LINES),
+            scratch.take(JOB_ROWS + TILE),
+            scratch.take(JOB_ROWS + TILE),
+        );
+        let mut worker = Worker { product: self, own, chunk, sums, gates };
+        // The job that the last task belonged to, and its first task.
+        let (mut job, mut first_task) = (self.routing.job(0), 0);
         for task in tasks {
-            let (job, strip) = (task / self.strips, task % self.strips);
-            if current.0 != job {
-                current = (job, self.routing.job(job));
+            if !(first_task..first_task + self.strips).contains(&task) {
+                (job, first_task) =
+                    (self.routing.job(task / self.strips), task - task % self.strips);
             }
-            let job = &current.1;
-            let (first, target) =
-                self.targets.iter().rfind(|(first, _)| *first <= strip).expect("the first is 0");
-            let start = (strip - first) * self.strip_rows;
-            let strip = Strip {
-                batch: job.batch,
-                rows: start..target.out.row_len().min(start + self.strip_rows),
-            };
-            if let Some(gate) = &target.gate {
-                self.multiply(&**gate, &strip, job, &mut memory, &mut |index, sums| {
-                    gates[index] = *sums
-                });
+            if job.len() == 0 {
+                continue;
             }
-            self.multiply(&*target.weights, &strip, job, &mut memory, &mut |index, sums| {
-                finish(s, target, &strip, job.row(index), sums, &gates[index]);
-            });
+            let (target, strip) = self.strip(task - first_task, job.batch);
+            let gate = target.gate.as_ref().map(|gate| (gate, None));
+            for (weights, target) in gate.into_iter().chain([(&target.weights, Some(target))]) {
+                worker.multiply(s, &**weights, &strip, &job, target);
+            }
         }
         Ok(())
     }

@@ -13,9 +13,10 @@
 use std::ops::Range;
 
 use super::quantize::{BLOCK, Quantized, Rounding};
+use crate::grid::Grid;
 use crate::scratch::Line;
 use crate::simd::{Floats, LANES, Simd, prefetch};
-use crate::view::{Row, View};
+use crate::view::View;
 
 /// Panels in a strip.
 pub const PANELS: usize = 4;
@@ -38,6 +39,7 @@ pub enum Encoding {
 
 impl Encoding {
     /// The 32-bit words that `values` take.
+    #[inline]
     pub fn words(self, values: usize) -> usize {
         match self {
             Self::Floats => values,
@@ -54,6 +56,7 @@ pub struct Strip {
 }
 
 impl Strip {
+    #[inline]
     pub fn panels(&self) -> usize {
         self.rows.len().div_ceil(LANES)
     }
@@ -88,6 +91,9 @@ pub struct Tiling {
 pub trait Weights: Send + Sync {
     fn tiling(&self) -> Tiling;
 
+    /// The panels, if the weights are packed.
+    fn packed(&self) -> Option<&Panels>;
+
     /// Multiplies a strip by one token's whole row.
     fn stream(&self, strip: &Strip, x: &[f32], sums: &mut Sums, scratch: &mut [Line]);
 
@@ -106,18 +112,30 @@ pub trait Weights: Send + Sync {
     );
 }
 
-/// A packed tensor, as a view of bytes `[batch, panel, 16 rows' bytes]`.
-pub struct Panels(pub View);
-
-impl Panels {
-    /// One of a strip's panels.
-    pub fn get<'a>(&self, strip: &Strip, panel: usize) -> &'a [u8] {
-        bytes(self.0.row_at([strip.batch, strip.rows.start / LANES + panel]))
-    }
+/// A packed tensor.
+pub struct Panels {
+    /// A panel to a row.
+    pub bytes: Grid<u8>,
+    pub per_batch: usize,
 }
 
-fn bytes<'a>(row: Row) -> &'a [u8] {
-    row.as_slice().expect("a panel is dense")
+impl Panels {
+    #[inline(always)]
+    fn index(&self, strip: &Strip) -> usize {
+        strip.batch * self.per_batch + strip.rows.start / LANES
+    }
+
+    /// One of a strip's panels.
+    #[inline(always)]
+    pub fn get<'a>(&self, strip: &Strip, panel: usize) -> &'a [u8] {
+        self.bytes.part(self.index(strip) + panel, 0..self.bytes.len)
+    }
+
+    /// Where a strip lies.
+    pub fn addresses(&self, strip: &Strip) -> Range<usize> {
+        let start = self.bytes.place(self.index(strip), 0..0).addr();
+        start..start + strip.panels() * self.bytes.len
+    }
 }
 
 /// Asks for the weights that follow `bytes` at the distance that hides memory's latency.
