@@ -40,11 +40,8 @@ void merge(inout Softmax all, vec2 top_and_weight, vec4 more) {
     all = Softmax(top, all.weight * ours + top_and_weight.y * theirs, all.values * ours + more * theirs);
 }
 
-// A lane's run of a row, which is zero past the row's end.
-Eight fetch_run(Row row, uint run) {
-    uint index = 8 * (run * LANES + thread_id() % LANES);
-    return index < row.len ? fetch_eight(row, index) : Eight(uvec4(0), uvec4(0));
-}
+// Where this lane's run of a row starts.
+uint run_start(uint run) { return 8 * (run * LANES + thread_id() % LANES); }
 
 // Takes in this team's UNROLL keys from `first` on.
 void attend(uint key_head, uint first, uint end) {
@@ -59,10 +56,14 @@ void attend(uint key_head, uint first, uint end) {
 
     Eight k[UNROLL * K_RUNS], v[UNROLL * V_RUNS];
     [[unroll]] for (uint i = 0; i < UNROLL * K_RUNS; i++) {
-        k[i] = fetch_run(k_row(key_head, min(first + i / K_RUNS * TEAMS, end - 1)), i % K_RUNS);
+        Row row = k_row(key_head, min(first + i / K_RUNS * TEAMS, end - 1));
+        uint index = run_start(i % K_RUNS);
+        k[i] = index < row.len ? FETCH_EIGHT(K_TYPE, row, index) : ZEROS;
     }
     [[unroll]] for (uint i = 0; i < UNROLL * V_RUNS; i++) {
-        v[i] = fetch_run(v_row(key_head, min(first + i / V_RUNS * TEAMS, end - 1)), i % V_RUNS);
+        Row row = v_row(key_head, min(first + i / V_RUNS * TEAMS, end - 1));
+        uint index = run_start(i % V_RUNS);
+        v[i] = index < row.len ? FETCH_EIGHT(V_TYPE, row, index) : ZEROS;
     }
 
     float products[UNROLL * ROWS];
@@ -136,7 +137,7 @@ void main() {
     [[unroll]] for (uint row = 0; row < ROWS; row++) {
         queries[row] = query_of(key_head, first_query + row);
         [[unroll]] for (uint run = 0; run < K_RUNS; run++) {
-            q[row * K_RUNS + run] = widen(Q_TYPE, Q_ACCESS, fetch_run(q_row(queries[row]), run));
+            q[row * K_RUNS + run] = run_start(run) < p.qk_len ? load_floats(q_row(queries[row]), run_start(run)) : mat2x4(0);
         }
         [[unroll]] for (uint run = 0; run < V_RUNS; run++) values[row * V_RUNS + run] = mat2x4(0);
         tops[row] = LOWEST;

@@ -21,7 +21,7 @@ struct Heads { uint64_t start, head_pitch; uint row_pitch, step; };
 PARAMS {
     Heads q, k, v;
     uint64_t mask, ranges, sinks, results, lse;
-    uint64_t suspects;  // a word for each block of a matrix tier: see coopmat.comp
+    uint64_t suspects;  // a word for each block of a matrix tier: see block.glsl
     uint64_t partials, arrivals;
     uint mask_pitch, mask_step, range_pitch, range_step, sink_type, sink_step;
     uint tokens, heads, ratio, keys, qk_len, v_len, splits, suspect_rows;

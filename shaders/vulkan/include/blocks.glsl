@@ -63,34 +63,44 @@ uint byte_fields(uint word, uint shift, uint width) {
 // Bits 4 * word to 4 * word + 3, one in each byte.
 uint spread_bits(uint bits, uint word) { return (bits >> 4 * word & 15) * 0x00204081u & EACH_BYTE; }
 
+// Where a block keeps some bits of four neighbouring codes: in each byte of the word at `offset`.
+struct Field { uint offset, shift, width; };
+
+// The low bits of word `word` of unit `u` of a block.
+Field low_field(uint dtype, uint u, uint word) {
+    uint at = 4 * word, nibbles = dtype == IQ4_XS ? 8 + 16 * u : format_of(dtype).bytes - 16;
+    switch (dtype) {
+    case Q8_0: return Field(2 + at, 0, 8);
+    case Q2_K: return Field(16 + u / 4 * 32 + at, u % 4 * 2, 2);
+    case Q3_K: return Field(32 + u / 4 * 32 + at, u % 4 * 2, 2);
+    case Q4_K: return Field(16 + u / 2 * 32 + at, u % 2 * 4, 4);
+    case Q5_K: return Field(48 + u / 2 * 32 + at, u % 2 * 4, 4);
+    case Q6_K: return Field(u / 4 * 64 + u % 2 * 32 + at, u % 4 / 2 * 4, 4);
+    case Q1_0: return Field(0, 0, 0);
+    default: return Field(nibbles + at % 16, word / 4 * 4, 4);
+    }
+}
+
+// The bits above those. A width of 0 stands for a word with one bit for each value of the unit.
+Field high_field(uint dtype, uint u, uint word) {
+    switch (dtype) {
+    case Q3_K: return Field(4 * word, u, 1);
+    case Q5_K: return Field(16 + 4 * word, u, 1);
+    case Q6_K: return Field(128 + u / 4 * 32 + 4 * word, u % 4 * 2, 2);
+    case Q1_0: return Field(2 + 4 * u, 0, 0);
+    default: return Field(format_of(dtype).bytes - 20, 0, 0);  // Q5_0 and Q5_1
+    }
+}
+
 // The codes of word `word` of unit `unit` of the row at `row`, one in each byte.
 uint block_codes(uint dtype, uint64_t row, uint unit, uint word) {
     Format format = format_of(dtype);
     uint64_t block = row + uint64_t(unit / format.units) * format.bytes;
-    uint u = unit % format.units, at = 4 * word;
-#define WORD(offset) load_u32(format.bytes, block, offset)
-#define NIBBLES(offset) byte_fields(WORD(offset + at % 16), word / 4 * 4, 4)
-    switch (dtype) {
-    case Q4_0: case Q4_1: case IQ4_NL: case MXFP4: return NIBBLES(format.bytes - 16);
-    case Q5_0: case Q5_1:
-        return NIBBLES(format.bytes - 16) | spread_bits(WORD(format.bytes - 20), word) << 4;
-    case Q8_0: return WORD(2 + at);
-    case Q2_K: return byte_fields(WORD(16 + u / 4 * 32 + at), u % 4 * 2, 2);
-    case Q3_K:
-        return byte_fields(WORD(32 + u / 4 * 32 + at), u % 4 * 2, 2)
-            | byte_fields(WORD(at), u, 1) << 2;
-    case Q4_K: return byte_fields(WORD(16 + u / 2 * 32 + at), u % 2 * 4, 4);
-    case Q5_K:
-        return byte_fields(WORD(48 + u / 2 * 32 + at), u % 2 * 4, 4)
-            | byte_fields(WORD(16 + at), u, 1) << 4;
-    case Q6_K:
-        return byte_fields(WORD(u / 4 * 64 + u % 2 * 32 + at), u % 4 / 2 * 4, 4)
-            | byte_fields(WORD(128 + u / 4 * 32 + at), u % 4 * 2, 2) << 4;
-    case IQ4_XS: return NIBBLES(8 + 16 * u);
-    default: return spread_bits(WORD(2 + 4 * u), word);  // Q1_0
-    }
-#undef NIBBLES
-#undef WORD
+    Field low = low_field(dtype, unit % format.units, word), high = high_field(dtype, unit % format.units, word);
+    uint codes = byte_fields(load_u32(format.bytes, block, low.offset), low.shift, low.width);
+    if (low.width == format.bits) return codes;
+    uint more = load_u32(format.bytes, block, high.offset);
+    return codes | (high.width == 0 ? spread_bits(more, word) : byte_fields(more, high.shift, high.width)) << low.width;
 }
 
 // The header of a unit. Scales of 6 bits, which GGUF scatters, come back one in each byte of x.

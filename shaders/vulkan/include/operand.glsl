@@ -36,36 +36,44 @@ PackedUnit fetch_unit(Row row, uint unit) {
     return load_packed_unit(row.dtype, row.start, row.len / UNIT, row.in_band, unit);
 }
 
-// Eight values as they arrived. Keeping `fetch_eight` and `widen` apart lets a kernel start many
+// Eight values as they arrived. Keeping the fetch and `widen` apart lets a kernel start many
 // loads before it waits for the first.
 struct Eight { uvec4 low, high; };
+const Eight ZEROS = Eight(uvec4(0), uvec4(0));
 
-// The values from `index` on, which is a multiple of 8 inside the row. Past its end they are zero.
-Eight fetch_eight(Row row, uint index) {
+// The floats from `index` on, which is a multiple of 8 inside the row. Past its end they are zero.
+Eight fetch_floats(Row row, uint index) {
     if (row.access == VECTORS) {
         U32x4s words = U32x4s(row.start + uint64_t(index) * element_size(row.dtype));
         return Eight(words.at[0], row.dtype == F32 ? words.at[1] : uvec4(0));
     }
-    mat2x4 values = mat2x4(0);
-    if (is_float(row.dtype)) {
-        [[unroll]] for (uint i = 0; i < 8; i++) {
-            uint64_t address = row.start + uint64_t(index + i) * row.step;
-            if (index + i < row.len) values[i / 4][i % 4] = load_float(row.dtype, address);
-        }
-    } else if (row.access == PACKED) {
-        PackedUnit unit = fetch_unit(row, index / UNIT);
-        Scales scales = header_scales(row.dtype, unit.header);
-        [[unroll]] for (uint i = 0; i < 2; i++) {
-            uint word = index % UNIT / 4 + i;
-            values[i] = word_values(row.dtype, packed_codes(row.dtype, unit, word), scales, word);
-        }
-    } else {
-        [[unroll]] for (uint i = 0; i < 2; i++) {
-            values[i] = load_block_values(row.dtype, row.start, index + 4 * i);
-        }
+    float values[8];
+    [[unroll]] for (uint i = 0; i < 8; i++) {
+        values[i] = index + i < row.len ? load_float(row.dtype, row.start + uint64_t(index + i) * row.step) : 0;
     }
-    return Eight(floatBitsToUint(values[0]), floatBitsToUint(values[1]));
+    vec4 low = vec4(values[0], values[1], values[2], values[3]), high = vec4(values[4], values[5], values[6], values[7]);
+    return Eight(floatBitsToUint(low), floatBitsToUint(high));
 }
+
+// The same from a row of blocks.
+Eight fetch_decoded(Row row, uint index) {
+    uint unit = index / UNIT;
+    PackedUnit packed;
+    if (row.access == PACKED) packed = load_packed_unit(row.dtype, row.start, row.len / UNIT, row.in_band, unit);
+    else packed.header = block_header(row.dtype, row.start, unit);
+    Scales scales = header_scales(row.dtype, packed.header);
+    uvec4 fours[2];
+    [[unroll]] for (uint i = 0; i < 2; i++) {
+        uint word = index % UNIT / 4 + i;
+        uint codes = row.access == PACKED ? packed_codes(row.dtype, packed, word) : block_codes(row.dtype, row.start, unit, word);
+        fours[i] = floatBitsToUint(word_values(row.dtype, codes, scales, word));
+    }
+    return Eight(fours[0], fours[1]);
+}
+
+// A macro, so that a driver drops the decoders from a kernel for floats before it inlines them.
+#define IS_FLOAT(dtype) (dtype == F32 || dtype == F16 || dtype == BF16)
+#define FETCH_EIGHT(dtype, row, index) (IS_FLOAT(dtype) ? fetch_floats(row, index) : fetch_decoded(row, index))
 
 mat2x4 widen(uint dtype, uint access, Eight eight) {
     if (access != VECTORS || dtype == F32) {
@@ -76,8 +84,13 @@ mat2x4 widen(uint dtype, uint access, Eight eight) {
                   unpack_pair(dtype, pairs.z), unpack_pair(dtype, pairs.w));
 }
 
-mat2x4 load_eight(Row row, uint index) {
-    return widen(row.dtype, row.access, fetch_eight(row, index));
+mat2x4 load_floats(Row row, uint index) {
+    return widen(row.dtype, row.access, fetch_floats(row, index));
+}
+
+uvec4 to_halves(mat2x4 eight) {
+    f16vec4 low = f16vec4(eight[0]), high = f16vec4(eight[1]);
+    return uvec4(packFloat2x16(low.xy), packFloat2x16(low.zw), packFloat2x16(high.xy), packFloat2x16(high.zw));
 }
 
 // `sum` plus the dot product.

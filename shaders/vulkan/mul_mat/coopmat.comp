@@ -59,7 +59,7 @@ void fetch(uint k) {
             if (STEP > UNIT && index >= p.k) w_units[i].header = uvec2(0);
         } else {
             uint index = k + item % RUNS * 8;
-            w_runs[i] = index < p.k ? fetch_eight(w_row(item / RUNS), index).low : uvec4(0);
+            w_runs[i] = index < p.k ? fetch_floats(w_row(item / RUNS), index).low : uvec4(0);
         }
     }
 }

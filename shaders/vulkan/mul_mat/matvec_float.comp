@@ -10,7 +10,7 @@ const bool ROWS_ARE_NEIGHBOURS = W_ACCESS == PACKED;
 // [column][low or high four][piece], so that neighbouring pieces are in different banks.
 shared vec4 staged[COLUMNS * 2 * CHUNK];
 
-Piece fetch_piece(Row weights, uint piece) { return fetch_eight(weights, piece * PIECE_LEN); }
+Piece fetch_piece(Row weights, uint piece) { return FETCH_EIGHT(W_TYPE, weights, piece * PIECE_LEN); }
 
 void stage_chunk(Row x, uint column, uint first, uint count, inout float squares) {
     for (uint piece = gl_LocalInvocationIndex; piece < count; piece += THREADS) {

@@ -36,8 +36,8 @@ layout(constant_id = 23) const float RATIO_LOW = 0;
 
 // Eight values of x, times their gain. Their squares, before the gain, are added to `squares`.
 mat2x4 load_input(Row x, uint index, inout float squares) {
-    mat2x4 values = load_eight(x, index);
+    mat2x4 values = load_floats(x, index);
     if (GAIN_TYPE == ABSENT) return values;
     squares = add_dot(squares, values, values);
-    return matrixCompMult(values, load_eight(dense_row(GAIN_TYPE, VECTORS, p.gain, p.k), index));
+    return matrixCompMult(values, load_floats(dense_row(GAIN_TYPE, VECTORS, p.gain, p.k), index));
 }

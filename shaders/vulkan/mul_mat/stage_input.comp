@@ -29,13 +29,13 @@ shared float subgroup_squares[SUBGROUPS];
 
 mat2x4 load_values(uint64_t offset, uint index, inout float squares) {
     if (index >= p.k) return mat2x4(0);
-    mat2x4 values = load_eight(Row(X_TYPE, X_ACCESS, p.x + offset, 0, p.k, p.step), index);
+    mat2x4 values = load_floats(Row(X_TYPE, X_ACCESS, p.x + offset, 0, p.k, p.step), index);
     if (GAIN_TYPE != ABSENT) {
         squares = add_dot(squares, values, values);
-        return matrixCompMult(values, load_eight(dense_row(GAIN_TYPE, VECTORS, p.other, p.k), index));
+        return matrixCompMult(values, load_floats(dense_row(GAIN_TYPE, VECTORS, p.other, p.k), index));
     }
     if (GLU != NO_GLU) {
-        mat2x4 up = load_eight(Row(X_TYPE, X_ACCESS, p.other + offset, 0, p.k, p.step), index);
+        mat2x4 up = load_floats(Row(X_TYPE, X_ACCESS, p.other + offset, 0, p.k, p.step), index);
         [[unroll]] for (uint i = 0; i < 8; i++) values[i / 4][i % 4] = glu(GLU, values[i / 4][i % 4], up[i / 4][i % 4]);
     }
     return values;
@@ -43,10 +43,7 @@ mat2x4 load_values(uint64_t offset, uint index, inout float squares) {
 
 void store_values(uint64_t staged, uint index, mat2x4 values) {
     if (2 * index >= scale_offset(p.k)) return;
-    f16vec4 low = f16vec4(SWAPS_MIDDLES ? values[0].xzyw : values[0]);
-    f16vec4 high = f16vec4(SWAPS_MIDDLES ? values[1].xzyw : values[1]);
-    U32x4s(staged).at[index / 8] =
-        uvec4(packFloat2x16(low.xy), packFloat2x16(low.zw), packFloat2x16(high.xy), packFloat2x16(high.zw));
+    U32x4s(staged).at[index / 8] = to_halves(SWAPS_MIDDLES ? mat2x4(values[0].xzyw, values[1].xzyw) : values);
 }
 
 void main() {

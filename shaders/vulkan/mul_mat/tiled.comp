@@ -30,14 +30,13 @@ shared vec4 staged[(TILE_M + TILE_N) * PITCH];
 
 void stage_along(Row row, uint line, uint k, uint eighth) {
     uint index = k + 8 * eighth;
-    mat2x4 values = index < tile.end_k ? load_eight(row, index) : mat2x4(0);
+    mat2x4 values = index < tile.end_k ? load_floats(row, index) : mat2x4(0);
     staged[line * PITCH + 2 * eighth] = values[0];
     staged[line * PITCH + 2 * eighth + 1] = values[1];
 }
 
 // Stages eight lines at one k, from a stored row that runs across K.
-void stage_across(Row row, uint index, uint first_line, uint k, uint in_step) {
-    mat2x4 values = k + in_step < tile.end_k && index < row.len ? load_eight(row, index) : mat2x4(0);
+void stage_across(mat2x4 values, uint first_line, uint in_step) {
     [[unroll]] for (uint i = 0; i < 8; i++) {
         staged[(first_line + i) * PITCH + in_step / 4][in_step % 4] = values[i / 4][i % 4];
     }
@@ -63,9 +62,12 @@ void stage_w(uint k) {
     } else if (W_ORDER == ACROSS_K) {
         for (uint i = thread; i < TILE_M / 8 * STEP; i += THREADS) {
             Row row = row_of(W_TYPE, W_ACCESS, tile.w, p.w_pitch, k + i % STEP, p.m, p.w_step);
-            stage_across(row, tile.first_m + i / STEP * 8, i / STEP * 8, k, i % STEP);
+            uint m = tile.first_m + i / STEP * 8;
+            bool inside = k + i % STEP < tile.end_k && m < p.m;
+            mat2x4 values = inside ? widen(W_TYPE, W_ACCESS, FETCH_EIGHT(W_TYPE, row, m)) : mat2x4(0);
+            stage_across(values, i / STEP * 8, i % STEP);
         }
-    } else if (is_float(W_TYPE)) {
+    } else if (IS_FLOAT(W_TYPE)) {
         for (uint i = thread; i < TILE_M * 4; i += THREADS) stage_along(w_row(i / 4), i / 4, k, i % 4);
     } else {
         for (uint line = thread; line < TILE_M; line += THREADS) {
@@ -82,7 +84,9 @@ void stage_x(uint k) {
     for (uint i = gl_LocalInvocationIndex; i < TILE_N * 4; i += THREADS) {
         if (X_ORDER == ACROSS_K) {
             Row row = row_of(X_TYPE, X_ACCESS, tile.x, p.x_pitch, k + i % STEP, p.n, p.x_step);
-            stage_across(row, tile.first_n + i / STEP * 8, TILE_M + i / STEP * 8, k, i % STEP);
+            uint n = tile.first_n + i / STEP * 8;
+            bool inside = k + i % STEP < tile.end_k && n < p.n;
+            stage_across(inside ? load_floats(row, n) : mat2x4(0), TILE_M + i / STEP * 8, i % STEP);
         } else {
             Row row = Row(X_TYPE, X_ACCESS, tile.x + x_offset(result_row(i / 4)), 0, p.k, p.x_step);
             stage_along(row, TILE_M + i / 4, k, i % 4);

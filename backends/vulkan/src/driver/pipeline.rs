@@ -5,6 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Instant;
 use std::{fs, io};
 
 use ash::vk;
@@ -117,6 +118,7 @@ impl Pipelines {
     fn compile(&self, program: &Program) -> Result<vk::Pipeline> {
         let (device, adapter) = (&self.gpu.raw, &self.gpu.adapter);
         let doing = format!("compiling {}", program.shader.name);
+        let start = Instant::now();
         let code = with_modes(program.shader.spirv, &adapter.float_modes);
         // SAFETY: the code is glslang's, with modes that the device supports.
         let module = unsafe {
@@ -157,6 +159,7 @@ impl Pipelines {
             device.destroy_shader_module(module, None);
             made
         };
+        tracing::debug!("{doing} {:?} took {:.0?}", program.constants, start.elapsed());
         made.map(|pipelines| pipelines[0]).map_err(|(_, status)| status).during(&doing)
     }
 

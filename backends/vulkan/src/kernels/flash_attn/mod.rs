@@ -1,15 +1,17 @@
 //! `flash_attn`: the host's side of shaders/vulkan/flash_attn/.
 
-use opdock_sdk::{Node, Op, Refusal, Tensor};
+use opdock_sdk::{DType, Node, Op, Refusal, Tensor};
 use opdock_shaders::{self as shaders, Shader};
 
-use super::operand::{Operand, dtype_code, stride};
+use super::operand::{Access, Operand, dtype_code, stride};
 use crate::dispatch::{Dispatch, Kernel, Selection, Span};
 use crate::driver::adapter::Caps;
 use crate::settings::tune;
 
 /// Lavapipe ends a thread's loops after 65,535 rounds in all.
 const MAX_SPLIT_KEYS: usize = 1 << 13;
+/// Fewer queries for a key head leave a matrix mostly empty.
+const MATRIX_QUERIES: usize = 32;
 
 struct Attention<'a> {
     q: Operand<'a>,
@@ -100,6 +102,37 @@ impl Attention<'_> {
             )
     }
 
+    /// Appends a matrix tier's dispatch, if the device has one that suits these tensors.
+    fn push_matrices(&self, kernel: &mut Kernel, caps: &Caps) -> Option<Suspects> {
+        let (cache, [side, columns, depth]) = ([self.k, self.v], caps.coopmat?);
+        let rounds = |operand: &Operand| operand.tensor.dtype == DType::F16 || operand.tensor.dtype.is_block();
+        let lens = cache.map(|operand| operand.tensor.row_len());
+        if self.queries < MATRIX_QUERIES || self.keys == 0 || !cache.iter().all(rounds) || lens.iter().any(|len| !(1..=256).contains(len)) {
+            return None;
+        }
+        // Tensor addressing counts in 32 bits.
+        let loads_whole = |operand: &Operand| operand.access == Access::Vectors && operand.tensor.byte_range().len() < 1 << 32;
+        let (shader, threads, rows, keys, granule) = if caps.coopmat2 && cache.iter().all(loads_whole) && tune("FA2", 1) == 1 {
+            (&shaders::FLASH_ATTN_COOPMAT2, tune("FA2T", 128), tune("FA2R", 64), tune("FA2K", 64), 32)
+        } else {
+            let (subgroups, keys) = (tune("FAS", 4), tune("FAK", 32));
+            let staged = 2 * keys * (lens[0] + lens[1] + 2 * (side + 8)) + subgroups * side * (6 * keys + 64);
+            let fits = [columns, depth] == [side; 2] && (side..=4 * side).contains(&caps.subgroup_size) && staged <= caps.shared_bytes;
+            let threads = subgroups * caps.subgroup_size;
+            (fits && threads <= caps.max_threads).then_some((&shaders::FLASH_ATTN_COOPMAT, threads, subgroups * side, keys, side))?
+        };
+        // A block takes all its keys alone, so a few blocks over a long cache do better split.
+        let blocks = self.blocks(rows);
+        if self.keys > MAX_SPLIT_KEYS && caps.software || self.keys > 1024 && blocks * 8 < caps.cores {
+            return None;
+        }
+        let suspects = Suspects { words: kernel.scratch(4 * blocks), rows };
+        let grid = Grid { shader, rows, splits: 1, partials: None, suspects: Some(suspects.clone()) };
+        let [qk_len, v_len] = lens.map(|len| len.next_multiple_of(granule));
+        kernel.push(self.dispatch(grid).threads(threads).constants([keys, qk_len, v_len, side].map(|size| size as u32)));
+        Some(suspects)
+    }
+
     /// Appends plain.comp, for all queries or only for the suspects.
     fn push_plain(
         &self,
@@ -155,7 +188,7 @@ impl Attention<'_> {
 }
 
 pub fn select(node: &Node, caps: &Caps) -> Selection {
-    let Op::FlashAttn { q, k, v, mask, ranges, sinks, scale, softcap, .. } = node.op()? else {
+    let Op::FlashAttn { q, k, v, mask, ranges, sinks, scale, softcap, precise, .. } = node.op()? else {
         return Err(Refusal::NoKernel);
     };
     let (key_heads, keys) = (k.shape[0], k.shape[1]);
@@ -178,6 +211,7 @@ pub fn select(node: &Node, caps: &Caps) -> Selection {
         keys,
     };
     let mut kernel = Kernel::default();
-    attention.push_plain(&mut kernel, None, caps)?;
+    let suspects = if precise { None } else { attention.push_matrices(&mut kernel, caps) };
+    attention.push_plain(&mut kernel, suspects, caps)?;
     Ok(kernel)
 }
