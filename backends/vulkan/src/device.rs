@@ -4,8 +4,8 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use opdock_sdk::{
-    Buffers, Cancel, Device, Fusion, Node, PackWeights, Packing, Prepare, Result, Subgraph, Tensor,
-    Usage,
+    Async, Buffers, Cancel, Device, Fusion, HostMemory, Import, Node, PackWeights, Packing,
+    Prepare, Profile, ProfileMode, Result, Subgraph, Tensor, Timing, Usage,
 };
 
 use crate::dispatch::{Kernel, Selection};
@@ -14,6 +14,7 @@ use crate::driver::gpu::Gpu;
 use crate::driver::memory::{Buffer, Home};
 use crate::driver::pipeline::Pipelines;
 use crate::driver::queue::Queue;
+use crate::driver::reads::{Read, Reads};
 use crate::executable::Executable;
 use crate::settings::Settings;
 use crate::{fuse, pack, select};
@@ -25,6 +26,7 @@ const MAPPED_BYTES: usize = 2 << 20;
 pub struct VulkanDevice {
     gpu: Arc<Gpu>,
     queue: Queue,
+    reads: Reads,
     pipelines: Pipelines,
     settings: Settings,
 }
@@ -33,7 +35,8 @@ impl VulkanDevice {
     pub fn open(adapter: Adapter, settings: Settings) -> Result<Self> {
         let gpu = Arc::new(Gpu::open(Arc::new(adapter))?);
         let pipelines = Pipelines::new(&gpu, settings.cache_dir.as_deref())?;
-        let mut device = Self { queue: Queue::new(&gpu)?, gpu, pipelines, settings };
+        let mut device =
+            Self { queue: Queue::new(&gpu)?, reads: Reads::default(), gpu, pipelines, settings };
         device.validated(|_| Ok(()))?;
         Ok(device)
     }
@@ -92,7 +95,7 @@ impl Device for VulkanDevice {
                 fuse::select(&Vec::from_iter(&group.nodes), group.tag, self.caps())?,
             ));
         }
-        self.validated(|Self { gpu, queue, pipelines, settings }| {
+        self.validated(|Self { gpu, queue, pipelines, settings, .. }| {
             let dispatches = kernels.iter().flat_map(|(_, kernel)| &kernel.dispatches);
             pipelines.make(dispatches.map(|dispatch| &dispatch.program), || cancel.check())?;
             Executable::new(gpu, queue, pipelines, kernels, buffers, settings.profile)
@@ -116,7 +119,9 @@ impl Prepare for VulkanDevice {
 
 impl PackWeights for VulkanDevice {
     fn choose(&self, constant: &Tensor, consumers: &[Node]) -> Option<Packing> {
-        pack::choose(constant, consumers).filter(|_| self.settings.packing)
+        // On a software device, sharing the file's pages is worth more than speed.
+        let shares_pages = self.caps().software && self.gpu.adapter.host_import.is_some();
+        pack::choose(constant, consumers).filter(|_| self.settings.packing.unwrap_or(!shares_pages))
     }
 
     fn pack(
@@ -129,5 +134,30 @@ impl PackWeights for VulkanDevice {
         self.validated(|this| {
             pack::pack(&mut this.queue, &mut this.pipelines, constant, buffer, first_row, rows)
         })
+    }
+}
+
+impl Import for VulkanDevice {
+    unsafe fn import(&mut self, memory: HostMemory) -> Result<Buffer> {
+        // SAFETY: the caller keeps the memory mapped.
+        self.validated(|this| unsafe { Buffer::import(&this.gpu, memory) })
+    }
+}
+
+impl Async for VulkanDevice {
+    type Ticket = Read;
+
+    fn start_read(&mut self, buffer: &Buffer, offset: usize, len: usize) -> Result<Read> {
+        self.validated(|this| this.reads.start(&this.gpu, buffer, offset, len))
+    }
+
+    fn finish_read(&mut self, read: Read, out: &mut [u8]) -> Result<()> {
+        self.validated(|this| this.reads.finish(read, out))
+    }
+}
+
+impl Profile for VulkanDevice {
+    fn profile(&mut self, executable: &mut Executable, mode: ProfileMode) -> Result<Vec<Timing>> {
+        self.validated(|this| executable.timings(&this.gpu, &mut this.queue, &this.pipelines, mode))
     }
 }

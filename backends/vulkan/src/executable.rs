@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use opdock_sdk::{Buffers, Cancel, Error, Group, Result};
+use opdock_sdk::{Buffers, Cancel, Error, Group, ProfileMode, Result, Timing};
 
 use crate::dispatch::{Dispatch, Kernel, Memory};
-use crate::driver::commands::{Commands, Recorder, Uniforms};
+use crate::driver::commands::{Commands, Recorder, Timestamps, Uniforms};
 use crate::driver::gpu::Gpu;
 use crate::driver::memory::{Buffer, Home};
 use crate::driver::pipeline::Pipelines;
@@ -23,6 +23,8 @@ const OPERATIONS_PER_BYTE: usize = 16;
 /// A dispatch whose addresses are known.
 struct Bound {
     dispatch: Dispatch,
+    /// The index of its group in the subgraph.
+    group: usize,
     /// What it stores in the error word: an index into `Executable::culprits`, plus one.
     culprit: u32,
     /// Where its parameters lie in the control buffer, unless they are pushed.
@@ -39,6 +41,9 @@ struct Launch<'a> {
 
 pub struct Executable {
     submissions: Vec<Commands>,
+    /// What they were recorded from, for profiled runs.
+    dispatches: Vec<Bound>,
+    footprints: Vec<Footprint>,
     /// Zero, or the culprit of a bad index.
     error_word: Buffer,
     culprits: Vec<String>,
@@ -107,9 +112,9 @@ impl Executable {
         buffers: &Buffers<Buffer>,
         profiled: bool,
     ) -> Result<Self> {
-        let dispatches = kernels
-            .into_iter()
-            .flat_map(|(group, kernel)| kernel.dispatches.into_iter().map(move |d| (group, d)));
+        let dispatches = kernels.into_iter().enumerate().flat_map(|(index, (group, kernel))| {
+            kernel.dispatches.into_iter().map(move |d| ((index, group), d))
+        });
         let dispatches: Vec<_> = dispatches.filter(|(_, dispatch)| dispatch.groups > 0).collect();
         let control_len: usize =
             dispatches.iter().map(|(_, dispatch)| control_bytes(dispatch).1).sum();
@@ -119,7 +124,7 @@ impl Executable {
         let address = |id| buffers.get(id).map_or(0, |buffer| buffer.address);
         let (mut bound, mut footprints, mut culprits, mut at) =
             (Vec::new(), Vec::new(), Vec::new(), 0);
-        for (group, mut dispatch) in dispatches {
+        for ((index, group), mut dispatch) in dispatches {
             let (params_bytes, all_bytes) = control_bytes(&dispatch);
             footprints.push(bind(&mut dispatch, |memory| match memory {
                 Memory::Tensor { buffer, .. } => address(buffer),
@@ -129,16 +134,18 @@ impl Executable {
             image[at..][..params_bytes]
                 .copy_from_slice(&bytemuck::cast_slice(&dispatch.params)[..params_bytes]);
             culprits.push(dispatch.blamed.take().unwrap_or_else(|| group.nodes[0].to_string()));
-            bound.push(Bound { dispatch, culprit: culprits.len() as u32, uniforms_at: at });
+            bound.push(Bound {
+                dispatch,
+                group: index,
+                culprit: culprits.len() as u32,
+                uniforms_at: at,
+            });
             at += all_bytes;
         }
         queue.write(&control, 0, &image)?;
 
-        let stages: Vec<Vec<&Bound>> = stages(&footprints)
-            .iter()
-            .map(|stage| stage.iter().map(|&index| &bound[index]).collect())
-            .collect();
-        let steps = stages.iter().map(|stage| stage.iter().map(|bound| &bound.dispatch));
+        let stages = stages(&footprints);
+        let steps = stages.iter().map(|stage| stage.iter().map(|&index| &bound[index].dispatch));
         let mut executable = Self {
             submissions: Vec::new(),
             error_word: queue.allocate(4, Home::Host)?,
@@ -146,22 +153,48 @@ impl Executable {
             profile: profiled.then(|| Profile::new(gpu, steps)).transpose()?,
             uniforms: Uniforms::new(gpu, pipelines, &control)?,
             _control: control,
+            dispatches: bound,
+            footprints,
         };
-        for launches in launches(gpu, &stages) {
-            let mut commands = Commands::new(gpu)?;
-            commands.record(|recorder| executable.record(recorder, pipelines, &launches))?;
-            executable.submissions.push(commands);
-        }
+        let timestamps = executable.profile.as_ref().map(|profile| &profile.timestamps);
+        executable.submissions = executable.record_stages(gpu, pipelines, &stages, timestamps)?;
         Ok(executable)
     }
 
-    fn record(&self, recorder: &mut Recorder, pipelines: &Pipelines, launches: &[Launch]) {
-        if let Some(profile) = self.profile.as_ref().filter(|_| self.submissions.is_empty()) {
-            recorder.timestamp(&profile.timestamps, 0);
+    /// With `timestamps`, it notes the time before the first stage and after each.
+    fn record_stages(
+        &self,
+        gpu: &Arc<Gpu>,
+        pipelines: &Pipelines,
+        stages: &[Vec<usize>],
+        timestamps: Option<&Timestamps>,
+    ) -> Result<Vec<Commands>> {
+        let members =
+            |stage: &Vec<usize>| stage.iter().map(|&index| &self.dispatches[index]).collect();
+        let mut submissions = Vec::new();
+        for launches in launches(gpu, &Vec::from_iter(stages.iter().map(members))) {
+            let mut commands = Commands::new(gpu)?;
+            commands.record(|recorder| {
+                if let Some(timestamps) = timestamps.filter(|_| submissions.is_empty()) {
+                    recorder.timestamp(timestamps, 0);
+                }
+                self.record(recorder, pipelines, &launches, timestamps);
+            })?;
+            submissions.push(commands);
         }
+        Ok(submissions)
+    }
+
+    fn record(
+        &self,
+        recorder: &mut Recorder,
+        pipelines: &Pipelines,
+        launches: &[Launch],
+        timestamps: Option<&Timestamps>,
+    ) {
         let error_word = self.error_word.address;
         for (index, launch) in launches.iter().enumerate() {
-            let Bound { dispatch, culprit, uniforms_at } = launch.bound;
+            let Bound { dispatch, culprit, uniforms_at, .. } = launch.bound;
             let mut pushed = launch_fields(error_word, *culprit, launch.groups.start);
             if dispatch.program.shader.pushed {
                 pushed.extend(&dispatch.params);
@@ -173,8 +206,8 @@ impl Executable {
             if index + 1 < launches.len() {
                 recorder.barrier();
             }
-            if let Some(profile) = &self.profile {
-                recorder.timestamp(&profile.timestamps, stage + 1);
+            if let Some(timestamps) = timestamps {
+                recorder.timestamp(timestamps, stage + 1);
             }
         }
     }
@@ -206,6 +239,48 @@ impl Executable {
         let Some(culprit) = u32::from_le_bytes(word).checked_sub(1) else { return Ok(()) };
         queue.write(&self.error_word, 0, &[0; 4])?;
         Err(Error::bad_index(&self.culprits[culprit as usize]))
+    }
+
+    /// Stages that each hold the work of one group.
+    fn serial_stages(&self) -> Vec<Vec<usize>> {
+        let (mut all, mut first) = (Vec::new(), 0);
+        for group in self.dispatches.chunk_by(|a, b| a.group == b.group) {
+            let own = stages(&self.footprints[first..][..group.len()]);
+            all.extend(own.iter().map(|stage| stage.iter().map(|index| first + index).collect()));
+            first += group.len();
+        }
+        all
+    }
+
+    /// Runs once, recorded anew with timestamps. Where a stage's groups are not consecutive, it gives
+    /// several timings that have the same start.
+    pub fn timings(
+        &mut self,
+        gpu: &Arc<Gpu>,
+        queue: &mut Queue,
+        pipelines: &Pipelines,
+        mode: ProfileMode,
+    ) -> Result<Vec<Timing>> {
+        let stages = match mode {
+            ProfileMode::Serial => self.serial_stages(),
+            ProfileMode::Overlapped => stages(&self.footprints),
+        };
+        let timestamps = Timestamps::new(gpu, stages.len() + 1)?;
+        let timed = self.record_stages(gpu, pipelines, &stages, Some(&timestamps))?;
+        let usual = (std::mem::replace(&mut self.submissions, timed), self.profile.take());
+        let ran = self.run(queue, Cancel::never()).and_then(|()| self.wait(queue));
+        (self.submissions, self.profile) = usual;
+        ran?;
+
+        let (mut timings, mut start) = (Vec::new(), 0.0);
+        for (stage, seconds) in stages.iter().zip(timestamps.intervals()?) {
+            let groups = Vec::from_iter(stage.iter().map(|&index| self.dispatches[index].group));
+            for run in groups.chunk_by(|earlier, later| later - earlier <= 1) {
+                timings.push(Timing { groups: run[0]..run[run.len() - 1] + 1, start, seconds });
+            }
+            start += seconds;
+        }
+        Ok(timings)
     }
 }
 

@@ -29,12 +29,16 @@ use crate::driver::instance::Instance;
 use crate::driver::memory::heap_size_and_free;
 use crate::settings::Settings;
 
-/// Every storage, and all scratch, starts at a multiple of this many bytes.
+/// On a GPU every storage, and all scratch, starts at a multiple of this many bytes.
 const ALIGNMENT: usize = 256;
+/// All that kernels count on. A software device asks no more, so that it can use the tensors of a
+/// GGUF file where they lie.
+const LEAST_ALIGNMENT: usize = 32;
 
-opdock_sdk::export!(Vulkan: prepare, pack_weights);
+opdock_sdk::export!(Vulkan: prepare, pack_weights, host_import, r#async, profile);
 
-struct Vulkan {
+/// The plugin.
+pub struct Vulkan {
     options: Options,
 }
 
@@ -85,10 +89,10 @@ fn describe(adapter: &Adapter) -> DeviceInfo {
             is_host_ram: adapter.is_unified(),
         }],
         buffers: BufferInfo {
-            alignment: ALIGNMENT,
+            alignment: if caps.software { LEAST_ALIGNMENT } else { ALIGNMENT },
             max_size: adapter.max_buffer_bytes.min(size) as usize / ALIGNMENT * ALIGNMENT,
             host_visible: adapter.is_unified(),
-            host_import: None,
+            host_import: adapter.host_import,
         },
     }
 }

@@ -20,7 +20,11 @@ pub const OPTIONS: &[OptionInfo] = &[
     OptionInfo { name: "fusion", help: "on (default) or off: run neighbouring ops as one kernel" },
     OptionInfo {
         name: "packing",
-        help: "on (default) or off: keep quantised weights in a faster layout",
+        help: "on (default on a GPU) or off: keep quantised weights in a faster layout",
+    },
+    OptionInfo {
+        name: "host_import",
+        help: "on (default) or off: use the host's memory in place where the driver can",
     },
     OptionInfo {
         name: "validation",
@@ -40,7 +44,9 @@ pub struct Settings {
     pub coopmat2: bool,
     pub integer_dot: bool,
     pub fusion: bool,
-    pub packing: bool,
+    /// `None` leaves it to the device.
+    pub packing: Option<bool>,
+    pub host_import: bool,
     pub validation: bool,
     pub profile: bool,
     pub cache_dir: Option<PathBuf>,
@@ -53,7 +59,11 @@ impl Settings {
             coopmat2: options.switch("coopmat2", true)?,
             integer_dot: options.switch("integer_dot", true)?,
             fusion: options.switch("fusion", true)?,
-            packing: options.switch("packing", true)?,
+            packing: options
+                .text("packing")
+                .map(|_| options.switch("packing", true))
+                .transpose()?,
+            host_import: options.switch("host_import", true)?,
             validation: options.switch("validation", false)?,
             profile: options.switch("profile", false)?,
             cache_dir: options.text("cache_dir").map(PathBuf::from),

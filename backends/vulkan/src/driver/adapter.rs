@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::sync::Arc;
 
 use ash::vk;
-use opdock_sdk::Result;
+use opdock_sdk::{HostImport, Result};
 
 use super::float_controls::{FloatMode, supported_modes};
 use super::instance::{Instance, lists};
@@ -42,6 +42,7 @@ pub struct Adapter {
     pub uuid: [u8; 16],
     pub caps: Caps,
     pub max_buffer_bytes: u64,
+    pub host_import: Option<HostImport>,
     pub(super) queue_family: u32,
     pub(super) float_modes: Vec<FloatMode>,
     /// Pipelines must ask for `caps.subgroup_size`, because the device has others.
@@ -157,6 +158,7 @@ impl Adapter {
         let mut core13 = vk::PhysicalDeviceVulkan13Properties::default();
         let mut nvidia = vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV::default();
         let mut amd = vk::PhysicalDeviceShaderCoreProperties2AMD::default();
+        let mut import = vk::PhysicalDeviceExternalMemoryHostPropertiesEXT::default();
         let mut query = vk::PhysicalDeviceProperties2::default()
             .push_next(&mut core11)
             .push_next(&mut core12)
@@ -166,6 +168,11 @@ impl Adapter {
         }
         if lists(&extensions, ash::amd::shader_core_properties2::NAME) {
             query = query.push_next(&mut amd);
+        }
+        let imports =
+            settings.host_import && lists(&extensions, ash::ext::external_memory_host::NAME);
+        if imports {
+            query = query.push_next(&mut import);
         }
         // SAFETY: the device knows each struct in the chain.
         unsafe { instance.raw.get_physical_device_properties2(raw, &mut query) };
@@ -216,6 +223,11 @@ impl Adapter {
                 coopmat2: false,
             },
             max_buffer_bytes: core11.max_memory_allocation_size.min(core13.max_buffer_size),
+            host_import: quirks::host_import(
+                core12.driver_id,
+                import.min_imported_host_pointer_alignment as usize,
+            )
+            .filter(|_| imports),
             queue_family,
             float_modes: supported_modes(&core12),
             pins_subgroup_size,

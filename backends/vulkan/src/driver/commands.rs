@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stage};
-use opdock_sdk::Result;
+use opdock_sdk::{Error, Result};
 
 use super::During;
 use super::gpu::{Gpu, Ticket};
@@ -250,6 +250,9 @@ pub struct Timestamps {
 
 impl Timestamps {
     pub fn new(gpu: &Arc<Gpu>, count: usize) -> Result<Self> {
+        if gpu.adapter.properties.limits.timestamp_compute_and_graphics == vk::FALSE {
+            return Err(Error::unsupported("the device has no timestamps"));
+        }
         let count = count as u32;
         let info = vk::QueryPoolCreateInfo::default()
             .query_type(vk::QueryType::TIMESTAMP)

@@ -49,6 +49,9 @@ impl Gpu {
         if adapter.has_extension(ash::khr::portability_subset::NAME) {
             extensions.push(ash::khr::portability_subset::NAME.as_ptr());
         }
+        if adapter.host_import.is_some() {
+            extensions.push(ash::ext::external_memory_host::NAME.as_ptr());
+        }
         let mut coopmat =
             vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
         if adapter.caps.coopmat.is_some() {

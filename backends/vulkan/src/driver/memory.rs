@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use ash::vk::{self, MemoryPropertyFlags as Flags};
-use opdock_sdk::{Error, Result};
+use opdock_sdk::{Error, HostMemory, Result};
 
 use super::During;
 use super::adapter::Adapter;
@@ -63,7 +63,23 @@ fn memory_types(adapter: &Adapter, home: Home, allowed: u32) -> Vec<(u32, Flags)
         .collect()
 }
 
-/// A buffer with an allocation of its own. Its contents start undefined.
+const HOST_POINTER: vk::ExternalMemoryHandleTypeFlags =
+    vk::ExternalMemoryHandleTypeFlags::HOST_ALLOCATION_EXT;
+
+/// A bit for each memory type that takes this pointer.
+fn importing_types(gpu: &Gpu, address: NonNull<u8>) -> Result<u32> {
+    let extension =
+        ash::ext::external_memory_host::Device::new(&gpu.adapter.instance.raw, &gpu.raw);
+    let ask = extension.fp().get_memory_host_pointer_properties_ext;
+    let mut answer = vk::MemoryHostPointerPropertiesEXT::default();
+    // SAFETY: `Buffer::import` has checked that the extension is on and the address aligned.
+    unsafe { ask(gpu.raw.handle(), HOST_POINTER, address.as_ptr().cast(), &mut answer) }
+        .result()
+        .during("importing host memory")?;
+    Ok(answer.memory_type_bits)
+}
+
+/// A buffer with an allocation of its own.
 pub struct Buffer {
     gpu: Arc<Gpu>,
     pub(super) raw: vk::Buffer,
@@ -81,7 +97,31 @@ unsafe impl Send for Buffer {}
 unsafe impl Sync for Buffer {}
 
 impl Buffer {
+    /// Its contents start undefined.
     pub fn new(gpu: &Arc<Gpu>, len: usize, home: Home) -> Result<Self> {
+        Self::over(gpu, len, home, None)
+    }
+
+    /// A buffer that is the host's memory itself.
+    ///
+    /// # Safety
+    /// That memory stays mapped whenever the buffer is used.
+    pub unsafe fn import(gpu: &Arc<Gpu>, memory: HostMemory) -> Result<Self> {
+        let terms =
+            gpu.adapter.host_import.filter(|terms| terms.file_mappings || !memory.is_file_mapping);
+        let terms =
+            terms.ok_or_else(|| Error::unsupported("the driver does not import such memory"))?;
+        let is_aligned = |bytes: usize| bytes > 0 && bytes.is_multiple_of(terms.alignment);
+        if !is_aligned(memory.address.addr().get()) || !is_aligned(memory.size) {
+            return Err(Error::invalid(format!(
+                "an import must be whole pages of {} bytes",
+                terms.alignment
+            )));
+        }
+        Self::over(gpu, memory.size, Home::Host, Some(memory.address))
+    }
+
+    fn over(gpu: &Arc<Gpu>, len: usize, home: Home, imported: Option<NonNull<u8>>) -> Result<Self> {
         use vk::BufferUsageFlags as Usage;
         let size = (len as u64).max(1).saturating_add(3) & !3;
         let too_large = |limit: &str| {
@@ -98,7 +138,11 @@ impl Buffer {
             | Usage::SHADER_DEVICE_ADDRESS
             | Usage::TRANSFER_SRC
             | Usage::TRANSFER_DST;
-        let info = vk::BufferCreateInfo::default().size(size).usage(usage);
+        let mut info = vk::BufferCreateInfo::default().size(size).usage(usage);
+        let mut external = vk::ExternalMemoryBufferCreateInfo::default().handle_types(HOST_POINTER);
+        if imported.is_some() {
+            info = info.push_next(&mut external);
+        }
         // SAFETY: the size is positive and within the limit.
         let raw = unsafe { gpu.raw.create_buffer(&info, None) }.during("making a buffer")?;
         let memory = vk::DeviceMemory::null();
@@ -110,17 +154,32 @@ impl Buffer {
         let allocate = |(index, flags): (u32, Flags)| {
             let mut addressed = vk::MemoryAllocateFlagsInfo::default()
                 .flags(vk::MemoryAllocateFlags::DEVICE_ADDRESS);
-            let info = vk::MemoryAllocateInfo::default()
+            let mut info = vk::MemoryAllocateInfo::default()
                 .allocation_size(needs.size)
                 .memory_type_index(index)
                 .push_next(&mut addressed);
-            // SAFETY: the type exists, and device addresses are enabled.
+            let mut import =
+                vk::ImportMemoryHostPointerInfoEXT::default().handle_type(HOST_POINTER);
+            if let Some(address) = imported {
+                import.p_host_pointer = address.as_ptr().cast();
+                info = info.allocation_size(size).push_next(&mut import);
+            }
+            // SAFETY: the type exists and takes the pointer, and device addresses are enabled.
             Some((unsafe { gpu.raw.allocate_memory(&info, None) }.ok()?, flags))
         };
-        let types = memory_types(&gpu.adapter, home, needs.memory_type_bits);
-        let (memory, flags) = types.into_iter().find_map(allocate).ok_or_else(|| {
-            too_large(&format!("the {} that are free", heap_size_and_free(&gpu.adapter).1))
-        })?;
+        let allowed = match imported {
+            Some(_) if needs.size > size => 0,
+            Some(address) => needs.memory_type_bits & importing_types(gpu, address)?,
+            None => needs.memory_type_bits,
+        };
+        let types = memory_types(&gpu.adapter, home, allowed);
+        let (memory, flags) =
+            types.into_iter().find_map(allocate).ok_or_else(|| match imported {
+                Some(_) => Error::unsupported(format!("the driver refused to import {len} bytes")),
+                None => {
+                    too_large(&format!("the {} that are free", heap_size_and_free(&gpu.adapter).1))
+                }
+            })?;
         buffer.memory = memory;
         // SAFETY: the memory meets the buffer's needs, and is mapped only if it is host-visible.
         unsafe {
@@ -128,7 +187,9 @@ impl Buffer {
             buffer.address = gpu
                 .raw
                 .get_buffer_device_address(&vk::BufferDeviceAddressInfo::default().buffer(raw));
-            if flags.contains(Flags::HOST_VISIBLE | Flags::HOST_COHERENT) {
+            if imported.is_some() {
+                (buffer.mapping, buffer.cached) = (imported, true);
+            } else if flags.contains(Flags::HOST_VISIBLE | Flags::HOST_COHERENT) {
                 let mapping = gpu.raw.map_memory(memory, 0, vk::WHOLE_SIZE, Default::default());
                 buffer.mapping = NonNull::new(mapping.during("mapping a buffer")?.cast());
                 buffer.cached = flags.contains(Flags::HOST_CACHED);

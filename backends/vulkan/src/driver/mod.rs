@@ -9,6 +9,7 @@ pub mod instance;
 pub mod memory;
 pub mod pipeline;
 pub mod queue;
+pub mod reads;
 mod quirks;
 
 use ash::prelude::VkResult;

@@ -2,6 +2,7 @@
 //! features and limits.
 
 use ash::vk;
+use opdock_sdk::HostImport;
 
 const AMD: u32 = 0x1002;
 const INTEL: u32 = 0x8086;
@@ -23,4 +24,12 @@ pub fn has_fast_matrices(
         INTEL => core13.min_subgroup_size > 8,
         _ => true,
     }
+}
+
+/// The terms on which a driver that offers VK_EXT_external_memory_host really imports.
+///
+/// NVIDIA's refuses file mappings. MoltenVK's imports are reported to fail or to copy.
+pub fn host_import(driver: vk::DriverId, alignment: usize) -> Option<HostImport> {
+    let file_mappings = driver != vk::DriverId::NVIDIA_PROPRIETARY;
+    (driver != vk::DriverId::MOLTENVK).then_some(HostImport { alignment, file_mappings })
 }
