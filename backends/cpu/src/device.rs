@@ -113,8 +113,10 @@ impl Device for CpuDevice {
                 ))
             })?;
             steps.extend(program.steps);
-            let takes_indices =
-                |node: &&Node| node.inputs.iter().flatten().any(|input| input.dtype.is_int());
+            // Any integer is a position, so a `rope` is never to blame.
+            let takes_indices = |node: &&Node| {
+                node.op != "rope" && node.inputs.iter().flatten().any(|input| input.dtype.is_int())
+            };
             names.resize(
                 steps.len(),
                 group.nodes.iter().find(takes_indices).unwrap_or(&group.nodes[0]).to_string(),

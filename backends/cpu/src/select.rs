@@ -6,7 +6,7 @@ use crate::kernels::flash_attn;
 use crate::kernels::mul_mat::{self, Matrix, Products, Window, packed};
 use crate::kernels::images::{Slide, im2col, pool, upscale};
 use crate::kernels::recurrent::{gated_delta_net, ssm_conv};
-use crate::kernels::rope::Rope;
+use crate::kernels::rope::{self, Rotation};
 use crate::kernels::rows::norm::{self, Norm};
 use crate::kernels::rows::{order, soft_max, sums};
 use crate::kernels::{elementwise, movement};
@@ -52,9 +52,9 @@ pub fn select(node: &Node, program: &mut Program) -> Result<(), Refusal> {
         Op::GroupNorm { x, groups, eps } => norm::group_norm(x, groups, eps, out, program),
         Op::SoftMax { x, mask, scale } => soft_max::select(x, mask, scale, out, program),
 
-        Op::Rope { x, positions, factors, base, pairs, dims, freq_scale } => {
-            let dims = dims.unwrap_or(x.row_len());
-            Rope::new((positions, factors), (base, freq_scale), pairs, dims, program).select(x, out, program)
+        Op::Rope { .. } => {
+            let (x, rotation) = Rotation::of(node).ok_or(Refusal::NoKernel)?;
+            rope::select(x, rotation, out, program)
         }
         Op::GatedDeltaNet { q, k, v, g, beta, slots, lengths, .. } => {
             gated_delta_net::select([q, k, v, g, beta], [slots, lengths], &node.outputs, program)

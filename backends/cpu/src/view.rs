@@ -188,7 +188,7 @@ impl Row {
     }
 
     /// The row in place, if its blocks are adjacent. `T` is its element type, or `u8`.
-    #[inline]
+    #[inline(always)]
     pub fn as_slice<'a, T: Pod>(self) -> Option<&'a [T]> {
         // SAFETY: the bytes are the row's, which nothing writes meanwhile.
         self.dense_bytes().map(|bytes| bytemuck::cast_slice(unsafe { &*bytes }))
@@ -198,13 +198,13 @@ impl Row {
     ///
     /// # Safety
     /// Nothing else, in this task or another, refers to the row while the slice lives.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn as_mut_slice<'a, T: Pod>(self) -> Option<&'a mut [T]> {
         // SAFETY: the bytes are the row's, and the caller's alone.
         self.dense_bytes().map(|bytes| bytemuck::cast_slice_mut(unsafe { &mut *bytes }))
     }
 
-    #[inline]
+    #[inline(always)]
     fn dense_bytes(self) -> Option<*mut [u8]> {
         let (block_len, block_bytes) = (self.dtype.block_len(), self.dtype.block_bytes());
         let bytes = (self.len >> block_len.trailing_zeros()) * block_bytes;
@@ -214,7 +214,7 @@ impl Row {
     }
 
     /// `len` values from `start` on; both are whole blocks.
-    #[inline]
+    #[inline(always)]
     pub fn part(self, start: usize, len: usize) -> Self {
         let block_len = self.dtype.block_len();
         assert!(start + len <= self.len && (start | len) & (block_len - 1) == 0);

@@ -8,10 +8,12 @@ mod binary;
 mod tests;
 mod unary;
 
+use bytemuck::{cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 use opdock_sdk::{Binary, DType, Refusal, Tensor, Unary};
 
 use super::Kernel;
+use super::streaming::{self, BURST, Stream};
 use super::tiles::{PIECE, Tiles, steps};
 use crate::pool::{BadIndex, Tasks};
 use crate::program::Program;
@@ -32,14 +34,18 @@ pub trait Function<const N: usize>: Copy + Send + Sync + 'static {
     /// Applies the function to slices as long as `out`.
     #[inline(always)]
     fn apply<S: Simd, E: Element>(self, s: S, inputs: [&[E]; N], out: &mut [E]) {
-        let (vectors, rest) = out.as_chunks_mut();
-        self.apply_vectors(s, inputs.map(|input| input.as_chunks().0), vectors);
+        let ((vectors, rest), mut whole) = (out.as_chunks_mut(), [&[][..]; N]);
+        for index in 0..N {
+            whole[index] = inputs[index].as_chunks().0;
+        }
+        self.apply_vectors(s, whole, vectors);
         if !rest.is_empty() {
-            apply_short(s, self, inputs.map(|input| &input[vectors.len() * LANES..]), rest);
+            apply_short(s, self, inputs, rest);
         }
     }
 }
 
+/// Applies the function to as many of the inputs' last values as `out` holds.
 #[inline(never)]
 fn apply_short<S: Simd, E: Element, const N: usize>(
     s: S,
@@ -49,7 +55,7 @@ fn apply_short<S: Simd, E: Element, const N: usize>(
 ) {
     let (mut padded, mut result) = ([[[E::default(); LANES]]; N], [[E::default(); LANES]]);
     for ([padded], input) in padded.iter_mut().zip(inputs) {
-        padded[..out.len()].copy_from_slice(input);
+        padded[..out.len()].copy_from_slice(&input[input.len() - out.len()..]);
     }
     function.apply_vectors(s, padded.each_ref().map(|vector| &vector[..]), &mut result);
     out.copy_from_slice(&result[0][..out.len()]);
@@ -96,13 +102,19 @@ pub fn add_id(inputs: [&Tensor; 3], out: &Tensor, program: &mut Program) -> Resu
 struct Staging<'a, const N: usize> {
     inputs: &'a mut [[f32; PIECE]; N],
     out: &'a mut [f32],
+    /// Whether dense results are [streamed](streaming).
+    streams: bool,
 }
 
 impl<'a, const N: usize> Staging<'a, N> {
     const BYTES: usize = Scratch::bytes::<f32>((N + 1) * PIECE);
 
-    fn new(mut scratch: Scratch<'a>) -> Self {
-        Self { inputs: &mut scratch.take(1)[0], out: scratch.take(PIECE) }
+    fn new(mut scratch: Scratch<'a>, out: &View) -> Self {
+        Self {
+            inputs: &mut scratch.take(1)[0],
+            out: scratch.take(PIECE),
+            streams: streaming::suits(out),
+        }
     }
 
     /// Applies the function to rows of one length, and of any float dtypes and strides.
@@ -110,10 +122,12 @@ impl<'a, const N: usize> Staging<'a, N> {
     fn apply<S: Simd>(&mut self, s: S, function: impl Function<N>, inputs: [Row; N], out: Row) {
         let done = inputs.iter().all(|input| input.dtype() == out.dtype())
             && match out.dtype() {
-                DType::F32 => apply_dense::<S, f32, N>(s, function, inputs, out),
-                DType::F16 if !S::IS_PORTABLE => apply_dense::<S, f16, N>(s, function, inputs, out),
+                DType::F32 => self.apply_dense::<S, f32>(s, function, inputs, out),
+                DType::F16 if !S::IS_PORTABLE => {
+                    self.apply_dense::<S, f16>(s, function, inputs, out)
+                }
                 DType::BF16 if !S::IS_PORTABLE => {
-                    apply_dense::<S, bf16, N>(s, function, inputs, out)
+                    self.apply_dense::<S, bf16>(s, function, inputs, out)
                 }
                 _ => false,
             };
@@ -128,23 +142,39 @@ impl<'a, const N: usize> Staging<'a, N> {
             out.span(&piece).produce(s, self.out, |out| function.apply(s, values, out));
         }
     }
-}
 
-/// Applies the function in place, or gives `false` if some row has gaps.
-#[inline(always)]
-fn apply_dense<S: Simd, E: Element, const N: usize>(
-    s: S,
-    function: impl Function<N>,
-    inputs: [Row; N],
-    out: Row,
-) -> bool {
-    let mut values = [&[][..]; N];
-    for (values, input) in values.iter_mut().zip(inputs) {
-        let Some(slice) = input.as_slice::<E>() else { return false };
-        *values = slice;
+    /// Applies the function with no conversion, or gives `false` if some row has gaps.
+    #[inline(always)]
+    fn apply_dense<S: Simd, E: Element>(
+        &mut self,
+        s: S,
+        function: impl Function<N>,
+        inputs: [Row; N],
+        out: Row,
+    ) -> bool {
+        let mut values = [&[][..]; N];
+        for index in 0..N {
+            let Some(slice) = inputs[index].as_slice::<E>() else { return false };
+            values[index] = slice;
+        }
+        // SAFETY: the row is this task's to write, and no input overlaps it.
+        let Some(out) = (unsafe { out.as_mut_slice::<E>() }) else { return false };
+        if !self.streams {
+            function.apply(s, values, out);
+            return true;
+        }
+        let (len, lead) = (out.len(), streaming::lead(out).min(out.len()));
+        let (mut stream, buffer) = (Stream(cast_slice_mut(out)), cast_slice_mut(self.out));
+        for burst in steps(0..lead, PIECE).chain(steps(lead..len, BURST / size_of::<E>())) {
+            let (results, mut parts) = (&mut buffer[..burst.len()], values);
+            for part in &mut parts {
+                *part = &part[burst.clone()];
+            }
+            function.apply(s, parts, results);
+            stream.write(cast_slice(results));
+        }
+        true
     }
-    // SAFETY: the row is this task's to write, and no input overlaps it.
-    unsafe { out.as_mut_slice() }.map(|out| function.apply(s, values, out)).is_some()
 }
 
 struct Elementwise<F, const N: usize> {
@@ -166,7 +196,7 @@ unsafe impl<F: Function<N>, const N: usize> Kernel for Elementwise<F, N> {
 
     #[inline(always)]
     fn run<S: Simd>(&self, s: S, tasks: &mut Tasks, scratch: Scratch) -> Result<(), BadIndex> {
-        let mut staging = Staging::new(scratch);
+        let mut staging = Staging::new(scratch, &self.out);
         for (row, columns) in self.tiles.spans(tasks) {
             let out = self.out.row(row).span(&columns);
             let mut inputs = [out; N];
@@ -199,7 +229,7 @@ unsafe impl Kernel for AddId {
 
     #[inline(always)]
     fn run<S: Simd>(&self, s: S, tasks: &mut Tasks, scratch: Scratch) -> Result<(), BadIndex> {
-        let (mut staging, used) = (Staging::new(scratch), self.ids.row_len());
+        let (mut staging, used) = (Staging::new(scratch, &self.out), self.ids.row_len());
         for (row, columns) in self.tiles.spans(tasks) {
             let expert = self.ids.row(row / used).index(row % used, self.bias.shape[0])?;
             let inputs = [self.x.row(row).span(&columns), self.bias.row(expert).span(&columns)];

@@ -32,13 +32,6 @@ struct Source {
     weights: [f32; 2],
 }
 
-impl Source {
-    #[inline(always)]
-    fn blend(&self, values: [f32; 2]) -> f32 {
-        values[0] * self.weights[0] + values[1] * self.weights[1]
-    }
-}
-
 struct Upscale {
     x: View,
     out: View,
@@ -80,7 +73,7 @@ unsafe impl Kernel for Upscale {
         let (width, out_width) = (self.x.row_len(), self.out.row_len());
         Scratch::bytes::<Source>(out_width)
             + Scratch::bytes::<f32>(out_width)
-            + 2 * Scratch::bytes::<f32>(width)
+            + 3 * Scratch::bytes::<f32>(width)
     }
 
     #[inline(always)]
@@ -88,7 +81,7 @@ unsafe impl Kernel for Upscale {
         let (height, width) = (self.x.shape[2], self.x.shape[3]);
         let (out_height, out_width) = (self.out.shape[2], self.out.shape[3]);
         let (columns, buffer) = (scratch.take::<Source>(out_width), scratch.take(out_width));
-        let (upper_buffer, lower_buffer) = (scratch.take(width), scratch.take(width));
+        let [upper_buffer, lower_buffer, between] = [(); 3].map(|()| scratch.take(width));
         for (index, column) in columns.iter_mut().enumerate() {
             *column = self.source(3, index);
         }
@@ -99,12 +92,15 @@ unsafe impl Kernel for Upscale {
                 (UpscaleMode::Nearest, DType::F32) => pick::<u32>(upper, columns, out),
                 (UpscaleMode::Nearest, _) => pick::<u16>(upper, columns, out),
                 _ => {
-                    let rows =
-                        [upper.all_floats(s, upper_buffer), lower.all_floats(s, lower_buffer)];
+                    let (upper, lower) =
+                        (upper.all_floats(s, upper_buffer), lower.all_floats(s, lower_buffer));
+                    for (value, (upper, lower)) in between.iter_mut().zip(upper.iter().zip(lower)) {
+                        *value = upper * down.weights[0] + lower * down.weights[1];
+                    }
                     out.produce(s, buffer, |out| {
-                        for (out, column) in out.iter_mut().zip(&*columns) {
-                            *out = down
-                                .blend(rows.map(|row| column.blend(column.pixels.map(|x| row[x]))));
+                        for (out, Source { pixels, weights }) in out.iter_mut().zip(&*columns) {
+                            *out =
+                                between[pixels[0]] * weights[0] + between[pixels[1]] * weights[1];
                         }
                     });
                 }

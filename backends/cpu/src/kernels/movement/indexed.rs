@@ -12,7 +12,7 @@ use crate::simd::Simd;
 use crate::view::View;
 
 /// The id that `set_rows` skips.
-const SKIPPED: i64 = -1;
+pub const SKIPPED: i64 = -1;
 
 /// Adds `get_rows` from a plain table.
 pub fn get_rows(

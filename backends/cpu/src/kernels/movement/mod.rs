@@ -5,7 +5,7 @@ mod indexed;
 mod transfer;
 
 pub use fill::{arange, fill};
-pub use indexed::{get_rows, set_rows};
+pub use indexed::{SKIPPED, get_rows, set_rows};
 use opdock_sdk::ops::axis_index;
 use opdock_sdk::{Refusal, Tensor};
 use transfer::Transfer;

@@ -5,6 +5,7 @@ use std::ops::Range;
 use opdock_sdk::DType;
 
 use crate::kernels::Kernel;
+use crate::kernels::streaming::{self, Stream};
 use crate::kernels::tiles::{PIECE, Tiles, steps};
 use crate::pool::{BadIndex, Tasks};
 use crate::program::Program;
@@ -130,13 +131,19 @@ unsafe impl Kernel for Transfer {
     #[inline(always)]
     fn run<S: Simd>(&self, s: S, tasks: &mut Tasks, mut scratch: Scratch) -> Result<(), BadIndex> {
         let buffer = scratch.take(PIECE);
+        let streams = self.from.dtype == self.to.dtype && streaming::suits(&self.to);
         for task in tasks {
             let (rows, span) = self.tiles.get(task);
             for band in steps(rows, LANES) {
                 let rest = self.turn_squares(s, &band, span.clone());
                 for row in band.filter(|_| !rest.is_empty()) {
                     let (from, to) = (self.from.row(row), self.to.row(row));
-                    transfer_row(s, from.span(&rest), to.span(&rest), buffer);
+                    let (from, to) = (from.span(&rest), to.span(&rest));
+                    // SAFETY: the row is this task's to write.
+                    match (from.as_slice(), unsafe { to.as_mut_slice() }) {
+                        (Some(bytes), Some(to)) if streams => Stream(to).write(bytes),
+                        _ => transfer_row(s, from, to, buffer),
+                    }
                 }
             }
         }

@@ -100,7 +100,7 @@ impl Normalize {
 
 /// Writes (x − centre)·scale, in `f64` unless `f32` loses nothing.
 #[inline(always)]
-fn rescale(values: &[f32], centre: f64, scale: f64, out: &mut [f32]) {
+pub fn rescale(values: &[f32], centre: f64, scale: f64, out: &mut [f32]) {
     if centre == 0.0 && (scale as f32).is_normal() {
         for (out, value) in out.iter_mut().zip(values) {
             *out = value * scale as f32;
