@@ -23,6 +23,7 @@
 //! one [`Workspace`].
 
 mod bytes;
+mod cost;
 mod error;
 pub mod file;
 mod graph;
@@ -32,15 +33,18 @@ mod run;
 mod workspace;
 
 pub use bytes::Bytes;
+pub use cost::{Calibration, CalibrationSource, Link, ProductRate};
 pub use error::{Error, Result};
 pub use graph::{Array, Constant, Data, Element, Graph, GraphNode, Origin, State, Value};
 pub use opdock_ops as ops;
 pub use opdock_ops::{Attr, Attrs, Binary, DType, Op, TensorType, Unary};
-pub use opdock_sdk::{BufferInfo, DeviceInfo, DeviceKind, ErrorKind, Heap, HostImport, Precision};
-pub use plan::{MemoryUse, Plan, PlannedCopy, PlannedNode};
+pub use opdock_sdk::{
+    BufferInfo, DeviceInfo, DeviceKind, ErrorKind, Heap, HostImport, Precision, ProfileMode,
+};
+pub use plan::{Estimate, MemoryUse, Plan, PlannedCopy, PlannedNode};
 pub use registry::{Builder, Device, Plugin, PluginOption, Registry, Skipped, Support};
-pub use run::{Progress, Run, Session};
-pub use workspace::{Canceller, Policy, Workspace};
+pub use run::{Bindings, BoundSession, GroupInfo, Progress, Run, Session, Span};
+pub use workspace::{Canceller, Loaded, Policy, Workspace};
 
 /// Locks a mutex. Every guarded value here is valid between statements, so a panic in another
 /// thread spoils nothing.

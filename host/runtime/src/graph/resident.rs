@@ -45,6 +45,20 @@ impl Constant {
         Arc::as_ptr(&self.0).addr()
     }
 
+    pub(crate) fn is_mapped(&self) -> bool {
+        matches!(*self.0, Source::Mapped { .. })
+    }
+
+    /// Starts reading the `len` bytes of the file that follow this tensor's first `done`.
+    pub(crate) fn prefetch(&self, done: usize, len: usize) {
+        if let Source::Mapped { file, offset, .. } = &*self.0 {
+            crate::registry::platform::prefetch_pages(
+                file,
+                offset + done..file.len().min(offset + done + len),
+            );
+        }
+    }
+
     /// Lets the system take back the pages of these bytes; they are read again if needed.
     pub(crate) fn release(&self, bytes: Range<usize>) {
         if let Source::Mapped { file, offset, .. } = &*self.0 {

@@ -1,121 +1,192 @@
-//! Runs the passes until the plan fits every device's budget.
+//! Runs the passes until the plan fits every budget.
 //!
-//! Working memory, scratch and packed sizes are known only after the last pass. So a device that
-//! turns out to be over its budget has its room cut, and the passes run again.
+//! Working memory, scratch and packed sizes are known only after the last pass. So where a budget
+//! turns out to be exceeded, the room for placement is cut and the passes run again.
 
 use super::memory::{self, Layout};
-use super::place::{Choice, Load, Room, Stop, place};
+use super::place::{Placed, Placer, Room};
 use super::program::Program;
 use super::schedule::Schedule;
-use super::{pack, prepare, split};
-use crate::workspace::{Ledger, Member, Shared};
-use crate::{Bytes, Error, Graph, Result};
+use super::{order, pack, prepare, share, split};
+use crate::workspace::{Budget, Ledger, Shared};
+use crate::{Bytes, DeviceKind, Error, Result};
 
 /// A plan that is not yet in the ledger.
 pub struct Draft {
-    pub program: Program,
-    pub choices: Vec<Choice>,
+    pub placed: Placed,
     pub schedule: Schedule,
     pub layout: Layout,
-    loads: Vec<Load>,
 }
 
-pub fn fit(graph: &Graph, program: &Program, workspace: &Shared, ledger: &Ledger) -> Result<Draft> {
-    let members = &workspace.members;
-    let free: Vec<_> = members
-        .iter()
-        .map(|member| member.budget.saturating_sub(ledger.held(&member.device)))
-        .collect();
-    let room = |(member, &free): (&Member, &usize)| Room {
-        weights: free,
-        working: free.saturating_add(ledger.shareable(&member.device)),
-    };
-    let mut rooms: Vec<_> = members.iter().zip(&free).map(room).collect();
-    loop {
-        let draft = match draft(graph, program, workspace, ledger, &rooms) {
-            Ok(draft) => draft,
-            Err(Stop::Failed(error)) => return Err(error),
-            Err(Stop::NoRoom) => return Err(shortfall(graph, program, workspace, ledger, &free)),
+pub struct Fitter<'a> {
+    workspace: &'a Shared,
+    ledger: &'a Ledger,
+    placer: Placer<'a>,
+    /// What is left of each budget.
+    left: Vec<Budget>,
+}
+
+impl<'a> Fitter<'a> {
+    pub fn new(
+        workspace: &'a Shared,
+        program: &'a mut Program,
+        ledger: &'a Ledger,
+    ) -> Result<Self> {
+        let held: Vec<_> =
+            workspace.members.iter().map(|member| ledger.held(&member.device)).collect();
+        let left = |budget: &Budget| Budget {
+            bytes: budget.bytes.saturating_sub(budget.total(|device| held[device])),
+            ..budget.clone()
         };
-        let mut fits = true;
-        for (device, member) in members.iter().enumerate() {
-            let excess = draft.layout.growth(device, member, ledger).saturating_sub(free[device]);
-            let (room, load) = (&mut rooms[device], draft.loads[device]);
-            if excess > 0 && load.weights >= excess {
-                room.weights = load.weights - excess;
-            } else if excess > 0 && load.working > 0 {
-                room.working = load.working / 2;
-            } else if excess > 0 && load.weights > 0 {
-                room.weights = 0;
-            } else if excess > 0 {
-                return Err(shortfall(graph, program, workspace, ledger, &free));
+        let placer = Placer::new(workspace, program, ledger)?;
+        Ok(Self { workspace, ledger, placer, left: ledger.budgets.iter().map(left).collect() })
+    }
+
+    /// The fastest draft that fits. Reserved memory and then software devices are given up to it only
+    /// where it does not fit otherwise.
+    pub fn fit(&mut self) -> Result<Draft> {
+        let members = &self.workspace.members;
+        let has_software =
+            members.len() > 1 && members.iter().any(|member| member.is(DeviceKind::Software));
+        let has_reserve = self.ledger.reserved.iter().any(|&bytes| bytes > 0);
+        for (reserve, software) in [(true, false), (false, false), (false, true)] {
+            if (has_reserve || !reserve)
+                && (has_software || !software)
+                && let Some(draft) = self.fit_within(self.room(reserve, software))?
+            {
+                return Ok(draft);
             }
-            fits &= excess == 0;
         }
-        if fits {
-            return Ok(draft);
+        Err(self.shortfall()?)
+    }
+
+    /// The draft that there would be with no budgets.
+    pub fn boundless(&mut self) -> Result<Option<Draft>> {
+        let working = vec![usize::MAX; self.workspace.members.len()];
+        self.draft(&Room { homes: Vec::new(), working, software: false }, false)
+    }
+
+    fn room(&self, reserve: bool, software: bool) -> Room {
+        let shareable: Vec<_> = self
+            .workspace
+            .members
+            .iter()
+            .map(|member| self.ledger.shareable(&member.device))
+            .collect();
+        let withheld = |device: usize| {
+            if reserve { self.ledger.reserved[device].saturating_sub(shareable[device]) } else { 0 }
+        };
+        let homes = self.left.iter().map(|budget| Budget {
+            bytes: budget.bytes.saturating_sub(budget.total(withheld)),
+            ..budget.clone()
+        });
+        let working = (0..shareable.len())
+            .map(|device| self.left_on(device).saturating_add(shareable[device]));
+        Room { homes: homes.collect(), working: working.collect(), software }
+    }
+
+    /// The most that one device could still be given.
+    pub fn left_on(&self, device: usize) -> usize {
+        self.left
+            .iter()
+            .filter(|budget| budget.devices.contains(&device))
+            .map(|budget| budget.bytes)
+            .min()
+            .unwrap_or(0)
+    }
+
+    fn fit_within(&mut self, mut room: Room) -> Result<Option<Draft>> {
+        let mut may_share = !self.workspace.policy.guard;
+        loop {
+            let Some(draft) = self.draft(&room, may_share)? else { return Ok(None) };
+            let (growth, loads) = (self.growth(&draft), &draft.placed.loads);
+            let excess = |budget: &Budget| {
+                budget.total(|device| growth[device]).saturating_sub(budget.bytes)
+            };
+            let Some(index) = self.left.iter().position(|budget| excess(budget) > 0) else {
+                return Ok(Some(draft));
+            };
+            let (budget, excess) = (&self.left[index], excess(&self.left[index]));
+            let homes = budget.total(|device| loads[device].homes);
+            let busiest = budget
+                .devices
+                .iter()
+                .copied()
+                .max_by_key(|&device| loads[device].working)
+                .unwrap_or(0);
+            if draft.layout.shared_bytes > 0 {
+                may_share = false;
+            } else if homes >= excess {
+                room.homes[index].bytes = homes - excess;
+            } else if loads[busiest].working > 0 {
+                room.working[busiest] = loads[busiest].working * 3 / 4;
+            } else {
+                return Ok(None);
+            }
         }
     }
-}
 
-fn draft(
-    graph: &Graph,
-    program: &Program,
-    workspace: &Shared,
-    ledger: &Ledger,
-    rooms: &[Room],
-) -> Result<Draft, Stop> {
-    let members = &workspace.members;
-    let mut placed = place(graph, program.clone(), members, ledger, rooms)?;
-    let mut schedule = split::split(&mut placed.program, &placed.choices, ledger);
-    pack::pack(&mut schedule, members, ledger)?;
-    prepare::prepare(&mut schedule, members)?;
-    let layout = memory::assign(&schedule, members, workspace.guard);
-    Ok(Draft {
-        program: placed.program,
-        choices: placed.choices,
-        schedule,
-        layout,
-        loads: placed.loads,
-    })
-}
-
-/// The error for a graph that does not fit: what it needs, what there is, and what would help.
-fn shortfall(
-    graph: &Graph,
-    program: &Program,
-    workspace: &Shared,
-    ledger: &Ledger,
-    free: &[usize],
-) -> Error {
-    let members = &workspace.members;
-    let boundless = vec![Room { weights: usize::MAX, working: usize::MAX }; members.len()];
-    let needed: usize = match draft(graph, program, workspace, ledger, &boundless) {
-        Ok(draft) => members
+    fn growth(&self, draft: &Draft) -> Vec<usize> {
+        self.workspace
+            .members
             .iter()
             .enumerate()
-            .map(|(device, member)| draft.layout.growth(device, member, ledger))
-            .sum(),
-        Err(Stop::Failed(error)) => return error,
-        Err(Stop::NoRoom) => usize::MAX,
-    };
-    let rooms: Vec<_> = members
-        .iter()
-        .zip(free)
-        .map(|(member, &free)| format!("{} has {}", member.device, Bytes(free)))
-        .collect();
-    let verdict =
-        match needed.saturating_sub(free.iter().fold(0, |sum, &free| free.saturating_add(sum))) {
+            .map(|(device, member)| draft.layout.growth(device, member, self.ledger))
+            .collect()
+    }
+
+    fn draft(&mut self, room: &Room, may_share: bool) -> Result<Option<Draft>> {
+        let members = &self.workspace.members;
+        let Some((mut placed, mut nodes)) = self.placer.place(room) else { return Ok(None) };
+        order::overlap(&mut nodes, &mut placed.choices, members);
+        let mut schedule = split::split(self.placer.program(), &placed, nodes, self.ledger);
+        pack::pack(&mut schedule, self.workspace, self.ledger)?;
+        prepare::prepare(&mut schedule, members)?;
+        if may_share {
+            share::share(&mut schedule, members);
+        }
+        let layout = memory::assign(&schedule, members, self.workspace.policy.guard);
+        Ok(Some(Draft { placed, schedule, layout }))
+    }
+
+    /// The error for a graph that does not fit: what it needs, what there is, and what would help.
+    fn shortfall(&mut self) -> Result<Error> {
+        let Some(draft) = self.boundless()? else {
+            return Ok(Error::NoRoom("out of memory: a tensor is larger than the largest buffer of each device that takes it".to_owned()));
+        };
+        let members = &self.workspace.members;
+        let needed: usize = self.growth(&draft).iter().sum();
+        // All the devices together have no more than any budget and the devices outside it.
+        let outside = |budget: &Budget| {
+            (0..members.len())
+                .filter(|device| !budget.devices.contains(device))
+                .fold(0usize, |sum, device| sum.saturating_add(self.left_on(device)))
+        };
+        let available = self
+            .left
+            .iter()
+            .map(|budget| budget.bytes.saturating_add(outside(budget)))
+            .min()
+            .unwrap_or(0);
+        let rooms: Vec<_> = members
+            .iter()
+            .enumerate()
+            .map(|(device, member)| {
+                format!("{} has {}", member.device, Bytes(self.left_on(device)))
+            })
+            .collect();
+        let verdict = match needed.saturating_sub(available) {
             0 => "its tensors do not divide that way among the devices that take them".to_owned(),
             missing => format!("{} is missing", Bytes(missing)),
         };
-    let advice = match members.iter().any(|member| member.limited) {
-        true => "raise --memory-limit",
-        false => "use more devices, or a smaller model or --context",
-    };
-    Error::NoRoom(format!(
-        "out of memory: the graph needs {}, and {}; {verdict}; {advice}",
-        Bytes(needed),
-        rooms.join(", ")
-    ))
+        let advice = match self.left.iter().any(|budget| budget.is_limit) {
+            true => "raise --memory-limit",
+            false => "allow more devices with --device, or use a smaller --context or model",
+        };
+        Ok(Error::NoRoom(format!(
+            "out of memory: the graph needs {}, and {}; {verdict}; {advice}",
+            Bytes(needed),
+            rooms.join(", ")
+        )))
+    }
 }

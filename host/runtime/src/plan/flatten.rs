@@ -3,43 +3,62 @@
 use opdock_ops::TensorType;
 use opdock_sdk::{Node, Tensor};
 
-use super::program::{Content, Idle, Port, Program, Task};
+use super::lower::conversion;
+use super::program::{Content, Idle, Port, Program, Storages, Task};
 use super::views;
 use crate::error::invalid;
 use crate::workspace::Resident;
 use crate::{Graph, GraphNode, Origin, Result, Value};
 
 pub fn flatten(graph: &Graph, outputs: &[Value]) -> Result<Program> {
-    outputs.iter().try_for_each(|&output| Ok::<_, crate::Error>(graph.ty(output)?.validate()?))?;
-    let versions = state_versions(graph)?;
-    let (live, last_read) = liveness(graph, outputs, &versions);
-    let count = versions.len();
-    let mut pass = Flatten {
-        graph,
-        program: Program::default(),
-        tensors: vec![None; count],
-        versions,
-        last_read,
-        superseded: vec![None; count],
-    };
+    let mut pass = Flatten::new(graph, outputs)?;
     for value in graph.values() {
-        let content = match graph.origin(value)? {
-            Origin::Input if graph.ty(value)?.validate().is_ok() => Content::Input,
-            Origin::Constant(constant) => Content::Resident(Resident::Constant(constant.clone())),
-            Origin::State(state) => Content::Resident(Resident::State(state.clone())),
-            _ => continue,
-        };
-        let is_input = matches!(content, Content::Input);
-        let tensor = pass.define(value, content)?;
-        if is_input {
+        if matches!(graph.origin(value)?, Origin::Input) && graph.ty(value)?.validate().is_ok() {
+            let tensor = pass.define(value, Content::Input)?;
             pass.program.inputs.push(Port { value, name: graph.name(value)?.to_owned(), tensor });
         }
     }
-    for (index, node) in graph.nodes().iter().enumerate().filter(|(index, _)| live[*index]) {
-        if node.schema.is_view() { pass.view(index, node)? } else { pass.kernel(index, node)? }
-    }
+    pass.nodes()?;
     outputs.iter().try_for_each(|&value| pass.output(value))?;
     Ok(pass.program)
+}
+
+/// Flattens a graph that stands for `node`: its inputs are the node's, and its `results` end up in
+/// the node's outputs.
+pub fn splice(
+    graph: &Graph,
+    node: &Node,
+    results: &[Value],
+    storages: &mut Storages,
+) -> Result<Vec<Node>> {
+    let first_new = storages.all.len() as u32;
+    let mut pass = Flatten::new(graph, results)?;
+    std::mem::swap(storages, &mut pass.program.storages);
+    for (slot, input) in pass.tensors.iter_mut().zip(node.inputs.iter().flatten()) {
+        *slot = Some(input.clone());
+    }
+    let flattened = pass.nodes();
+    std::mem::swap(storages, &mut pass.program.storages);
+    flattened?;
+    let mut nodes: Vec<_> = pass.program.tasks.into_iter().map(|task| task.node).collect();
+    for (result, output) in
+        results.iter().zip(&node.outputs).filter(|(_, output)| !output.is_empty())
+    {
+        let tensor = pass.tensors[result.index()].clone().expect("results are live");
+        let storage = storages.of(&tensor);
+        let is_own = tensor.storage >= first_new && storage.resident().is_none();
+        if is_own && tensor.is_contiguous() && storage.bytes == output.bytes() {
+            let tensors = nodes
+                .iter_mut()
+                .flat_map(|node| node.inputs.iter_mut().flatten().chain(&mut node.outputs));
+            tensors
+                .filter(|other| other.storage == tensor.storage)
+                .for_each(|other| other.storage = output.storage);
+        } else {
+            nodes.push(conversion(node.name.clone(), tensor, output.clone()));
+        }
+    }
+    Ok(nodes)
 }
 
 /// For each value that is state or a view of it, the value that began that version of the state.
@@ -97,15 +116,60 @@ struct Flatten<'a> {
     program: Program,
     tensors: Vec<Option<Tensor>>,
     versions: Vec<Option<Value>>,
+    live: Vec<bool>,
     last_read: Vec<usize>,
     /// For each version of state that has been updated, the storage that still holds it: a
     /// snapshot if anything reads it later.
     superseded: Vec<Option<Tensor>>,
 }
 
-impl Flatten<'_> {
+impl<'a> Flatten<'a> {
+    fn new(graph: &'a Graph, outputs: &[Value]) -> Result<Self> {
+        outputs
+            .iter()
+            .try_for_each(|&output| Ok::<_, crate::Error>(graph.ty(output)?.validate()?))?;
+        let versions = state_versions(graph)?;
+        let (live, last_read) = liveness(graph, outputs, &versions);
+        let (tensors, superseded) = (vec![None; versions.len()], vec![None; versions.len()]);
+        Ok(Self {
+            graph,
+            program: Program::default(),
+            tensors,
+            versions,
+            live,
+            last_read,
+            superseded,
+        })
+    }
+
+    /// Everything but the inputs and the outputs.
+    fn nodes(&mut self) -> Result<()> {
+        let graph = self.graph;
+        for value in graph.values() {
+            let resident = match graph.origin(value)? {
+                Origin::Constant(constant) => Resident::Constant(constant.clone()),
+                Origin::State(state) => Resident::State(state.clone()),
+                _ => continue,
+            };
+            self.define(value, Content::Resident(resident))?;
+        }
+        for (index, node) in graph.nodes().iter().enumerate() {
+            match (self.live[index], node.schema.is_view()) {
+                (true, true) => self.view(index, node)?,
+                (true, false) => self.kernel(index, node)?,
+                (false, _) => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn skip(&mut self, source: usize, node: &GraphNode, storage: u32) {
+        let (name, op, is_view) = (node.name.clone(), node.schema.name, node.schema.is_view());
+        self.program.idle.push(Idle { source, name, op, is_view, storage });
+    }
+
     fn define(&mut self, value: Value, content: Content) -> Result<Tensor> {
-        let tensor = self.program.new_tensor(
+        let tensor = self.program.storages.new_tensor(
             self.graph.name(value)?,
             self.graph.ty(value)?.clone(),
             content,
@@ -118,7 +182,7 @@ impl Flatten<'_> {
         let kept = self.versions[value.index()]
             .and_then(|version| self.superseded[version.index()].as_ref());
         match kept {
-            Some(kept) if self.program.storage(&tensor).is_state() => {
+            Some(kept) if self.program.storages.of(&tensor).is_state() => {
                 Tensor { storage: kept.storage, role: kept.role, ..tensor }
             }
             _ => tensor,
@@ -126,9 +190,16 @@ impl Flatten<'_> {
     }
 
     fn copy(&mut self, tensor: Tensor, source: usize) -> Tensor {
-        let task = self.program.copy_of(tensor, source);
-        let copy = task.node.output().clone();
-        self.program.tasks.push(task);
+        let name = format!("{}.cont", self.program.storages.of(&tensor).name);
+        let copy = self.program.storages.new_tensor(&name, tensor.ty.clone(), Content::Computed);
+        let node = conversion(name, tensor, copy.clone());
+        self.program.tasks.push(Task {
+            node,
+            source,
+            pin: None,
+            inserted: true,
+            lowered_from: None,
+        });
         copy
     }
 
@@ -144,7 +215,7 @@ impl Flatten<'_> {
                 None => Tensor::dense(ty.clone(), self.copy(x, index).storage),
             }
         };
-        self.program.idle.push(Idle { source: index, storage: view.storage });
+        self.skip(index, node, view.storage);
         self.tensors[result.index()] = Some(view);
         Ok(())
     }
@@ -166,12 +237,18 @@ impl Flatten<'_> {
             outputs.push(updated.map_or_else(|| self.define(result, Content::Computed), Ok)?);
         }
         if outputs.iter().all(|output| output.is_empty()) {
-            self.program.idle.push(Idle { source: index, storage: outputs[0].storage });
+            self.skip(index, node, outputs[0].storage);
         } else {
             let (op, name, attrs) =
                 (node.schema.name.to_owned(), node.name.clone(), node.attrs.clone());
-            let node = Node { op, name, inputs, outputs, attrs };
-            self.program.tasks.push(Task { node, source: index, inserted: false });
+            let (pin, node) = (node.device.clone(), Node { op, name, inputs, outputs, attrs });
+            self.program.tasks.push(Task {
+                node,
+                source: index,
+                pin,
+                inserted: false,
+                lowered_from: None,
+            });
         }
         Ok(())
     }
@@ -197,13 +274,13 @@ impl Flatten<'_> {
         if self.superseded[version.index()].is_some() {
             return refuse("which another node has updated; use that node's result");
         }
-        if !(self.program.storage(&target).is_state() && target.is_contiguous()) {
+        if !(self.program.storages.of(&target).is_state() && target.is_contiguous()) {
             return refuse("through a view that is not dense");
         }
         let reads = (0..node.inputs.len())
             .filter(|&input| version_of(&self.versions, node, input) == Some(version));
         let kept = if self.last_read[version.index()] > index || reads.count() > 1 {
-            let values = self.program.storage(&target).bytes / target.dtype.block_bytes()
+            let values = self.program.storages.of(&target).bytes / target.dtype.block_bytes()
                 * target.dtype.block_len();
             let whole = Tensor::dense(TensorType::new(target.dtype, [values]), target.storage);
             self.copy(Tensor { role: target.role, ..whole }, index)
@@ -217,7 +294,7 @@ impl Flatten<'_> {
     /// An output is dense, and in memory that a node has written.
     fn output(&mut self, value: Value) -> Result<()> {
         let mut tensor = self.tensor(value);
-        let written = match self.program.storage(&tensor).content {
+        let written = match self.program.storages.of(&tensor).content {
             Content::Computed => true,
             _ => self.versions[value.index()]
                 .is_some_and(|version| matches!(self.graph.origin(version), Ok(Origin::Node(_)))),

@@ -1,13 +1,15 @@
 //! Assigns memory. Working tensors share an arena by liveness; inputs, outputs and new homes are
 //! laid end to end.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
 
 use opdock_sdk::{Role, Usage};
 
 use super::arena::{Arena, Spot};
 use super::schedule::{Kind, Local, Schedule, Step};
-use crate::workspace::{Ledger, Member};
+use crate::registry::platform::page_size;
+use crate::workspace::{Form, Ledger, Member};
 
 /// Weights are spread over buffers of about this size, which drivers find more easily than one.
 const WEIGHT_BUFFER: usize = 1 << 30;
@@ -17,18 +19,36 @@ const GUARD_BYTES: usize = 1024;
 
 /// Where a local lives.
 #[derive(Clone, Copy)]
-pub struct Slot {
-    pub usage: Usage,
-    pub spot: Spot,
-    /// With its padding, alignment and guard.
-    pub size: usize,
+pub enum Slot {
+    /// It has no bytes, or a home already.
+    None,
+    /// `size` includes its padding, alignment and guard.
+    Arena { usage: Usage, spot: Spot, size: usize },
+    /// At this offset in the host's memory that the plan's devices share.
+    Shared(usize),
+    /// In its mapped file.
+    Imported,
+}
+
+/// What a layout needs on one device.
+#[derive(Default)]
+pub struct Needs {
+    pub arenas: BTreeMap<Usage, Arena>,
+    /// The pages of the weights that it imports.
+    pub imported: usize,
+    pub shares: bool,
+    /// The most bytes of the working arena that are in use at once.
+    pub peak_live: usize,
+    live: usize,
 }
 
 pub struct Layout {
-    /// For each local; `None` where it has no bytes, or a home already.
-    pub slots: Vec<Option<Slot>>,
-    /// By device and usage.
-    pub arenas: BTreeMap<(usize, Usage), Arena>,
+    /// For each local.
+    pub slots: Vec<Slot>,
+    /// For each device.
+    pub needs: Vec<Needs>,
+    /// The size of the host's memory that devices share.
+    pub shared_bytes: usize,
 }
 
 /// Whether buffers of this usage hold homes, and not memory that plans share.
@@ -39,16 +59,24 @@ pub fn holds_homes(usage: Usage) -> bool {
 impl Layout {
     /// The bytes that this layout would add to what the workspace holds on a device.
     pub fn growth(&self, device: usize, member: &Member, ledger: &Ledger) -> usize {
-        let arenas = self.arenas.iter().filter(|((other, _), _)| *other == device);
-        let buffers = arenas.flat_map(|((_, usage), arena)| {
-            arena.sizes().iter().enumerate().map(move |buffer| (*usage, buffer))
-        });
-        buffers
-            .map(|(usage, (position, &size))| match holds_homes(usage) {
-                true => size,
-                false => ledger.arena_growth(&member.device, usage, position, size),
-            })
-            .sum()
+        let needs = &self.needs[device];
+        let mut growth = needs.imported + if needs.shares { self.shared_bytes } else { 0 };
+        for (&usage, arena) in &needs.arenas {
+            for (position, &size) in arena.sizes().iter().enumerate() {
+                growth += if holds_homes(usage) {
+                    size
+                } else {
+                    ledger.arena_growth(&member.device, usage, position, size)
+                };
+            }
+        }
+        growth
+    }
+
+    /// The size of a device's arenas for inputs, outputs and working tensors.
+    pub fn working(&self, device: usize) -> usize {
+        let arenas = self.needs[device].arenas.iter().filter(|(usage, _)| !holds_homes(**usage));
+        arenas.flat_map(|(_, arena)| arena.sizes()).sum()
     }
 }
 
@@ -61,38 +89,49 @@ struct Life {
 }
 
 pub fn assign(schedule: &Schedule, members: &[Member], guard: bool) -> Layout {
-    let lives = lives(schedule);
-    // At one tick, all takes come before any release, the largest take first.
-    let mut events = Vec::new();
-    for (id, (local, life)) in schedule.locals.iter().zip(&lives).enumerate() {
+    let needs = members.iter().map(|_| Needs::default()).collect();
+    let mut layout =
+        Layout { slots: vec![Slot::None; schedule.locals.len()], needs, shared_bytes: 0 };
+    let (mut events, mut shared) = (Vec::new(), HashMap::new());
+    for (id, (local, life)) in schedule.locals.iter().zip(lives(schedule)).enumerate() {
         let Some((usage, life)) = life.and_then(|life| Some((usage(local, life)?, life))) else {
             continue;
         };
-        events.push((life.first, false, std::cmp::Reverse(local.bytes), id, usage));
-        if usage == Usage::Work && !local.is_output && !guard {
-            events.push((life.last, true, std::cmp::Reverse(0), id, usage));
+        let needs = &mut layout.needs[local.device];
+        if let Some(piece) = local.shared {
+            let offset = *shared.entry(piece).or_insert(layout.shared_bytes);
+            let end = (offset + local.bytes).next_multiple_of(page_size());
+            (layout.slots[id], layout.shared_bytes, needs.shares) =
+                (Slot::Shared(offset), layout.shared_bytes.max(end), true);
+        } else if let Form::Imported { .. } = local.form {
+            layout.slots[id] = Slot::Imported;
+            needs.imported += local.bytes + 2 * page_size();
+        } else {
+            // At one tick, all takes come before any release, the largest take first.
+            events.push((life.first, false, Reverse(local.bytes), id, usage));
+            if usage == Usage::Work && !local.is_output && !guard {
+                events.push((life.last, true, Reverse(0), id, usage));
+            }
         }
     }
     events.sort_unstable();
 
-    let mut layout = Layout { slots: vec![None; lives.len()], arenas: BTreeMap::new() };
     for (_, _, _, id, usage) in events {
         let local = &schedule.locals[id];
-        let buffers = members[local.device].device.info().buffers;
+        let (needs, buffers) =
+            (&mut layout.needs[local.device], members[local.device].device.info().buffers);
         let margin = if guard { GUARD_BYTES.next_multiple_of(buffers.alignment) } else { 0 };
         let capacity =
             if holds_homes(usage) { buffers.max_size.min(WEIGHT_BUFFER) } else { buffers.max_size };
-        let arena = layout
-            .arenas
-            .entry((local.device, usage))
-            .or_insert_with(|| Arena::new(capacity, margin));
-        match layout.slots[id] {
-            Some(slot) => arena.give_back(slot.spot, slot.size),
-            None => {
-                let size =
-                    (local.bytes + local.padding).next_multiple_of(buffers.alignment) + margin;
-                layout.slots[id] = Some(Slot { usage, spot: arena.take(size), size });
-            }
+        let arena = needs.arenas.entry(usage).or_insert_with(|| Arena::new(capacity, margin));
+        if let Slot::Arena { spot, size, .. } = layout.slots[id] {
+            arena.give_back(spot, size);
+            needs.live -= size;
+        } else {
+            let size = (local.bytes + local.padding).next_multiple_of(buffers.alignment) + margin;
+            layout.slots[id] = Slot::Arena { usage, spot: arena.take(size), size };
+            needs.live += if usage == Usage::Work { size } else { 0 };
+            needs.peak_live = needs.peak_live.max(needs.live);
         }
     }
     layout
@@ -105,7 +144,7 @@ fn usage(local: &Local, life: Life) -> Option<Usage> {
         Kind::Resident { resident, .. } if resident.role() == Role::State => Usage::State,
         Kind::Resident { .. } => Usage::Weights,
         Kind::Working if local.is_output && !life.is_read => Usage::Download,
-        Kind::Working => Usage::Work,
+        Kind::Working | Kind::Streamed(_) => Usage::Work,
     };
     (local.bytes > 0).then_some(usage)
 }
@@ -120,7 +159,11 @@ fn lives(schedule: &Schedule) -> Vec<Option<Life>> {
     let mut tick = 0;
     for step in &schedule.steps {
         match step {
-            Step::Copy { from, to } => {
+            Step::Stream { to, .. } => {
+                touch(*to, tick, false);
+                tick += 1;
+            }
+            Step::Copy { from, to, .. } => {
                 touch(*from, tick, false);
                 touch(*to, tick, false);
                 tick += 1;

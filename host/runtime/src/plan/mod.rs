@@ -1,80 +1,125 @@
-//! The planner. Its passes, each in its own file, run in this order:
+//! The planner. Its passes, each in its own file or folder, run in this order:
 //!
-//! `flatten` → `place` → `split` → `pack` → `prepare` → `memory` → `commit`
+//! `flatten` → `place` (with `lower`) → `order` → `split` → `pack` → `prepare` → `share` → `memory`
+//! → `commit` → `explain`
 //!
 //! `fit` repeats those from `place` to `memory` until every budget is kept.
 
 mod arena;
 mod commit;
+mod explain;
 mod fit;
 mod flatten;
+mod lower;
 mod memory;
+mod order;
 mod pack;
 mod place;
 mod prepare;
 mod program;
 mod report;
 pub(crate) mod schedule;
+mod share;
 mod split;
 mod views;
 
 use std::fmt;
+use std::sync::Mutex;
 
+use fit::Fitter;
 pub(crate) use program::Port;
-pub use report::{MemoryUse, PlannedCopy, PlannedNode};
+use program::Program;
+pub use report::{Estimate, MemoryUse, PlannedCopy, PlannedNode};
 
-use crate::{Bytes, Graph, Progress, Result, Session, Value, Workspace, lock};
+use crate::{Bindings, Bytes, Graph, Progress, Result, Session, Value, Workspace, lock};
 
 /// Where each node of a graph runs and each tensor lives. It displays as a table.
 pub struct Plan {
     pub(crate) workspace: Workspace,
     pub(crate) schedule: schedule::Schedule,
     pub(crate) memory: commit::Memory,
-    report: report::Report,
+    pub(crate) explanation: explain::Explanation,
+    /// Kept for planning again.
+    program: std::sync::Arc<Mutex<Program>>,
 }
 
 impl Plan {
     pub(crate) fn new(workspace: &Workspace, graph: &Graph, outputs: &[Value]) -> Result<Self> {
+        Self::of(workspace, Mutex::new(flatten::flatten(graph, outputs)?).into())
+    }
+
+    /// The same graph, planned for the memory that there is now.
+    pub(crate) fn again(&self) -> Result<Self> {
+        Self::of(&self.workspace, self.program.clone())
+    }
+
+    fn of(workspace: &Workspace, kept: std::sync::Arc<Mutex<Program>>) -> Result<Self> {
         let shared = &*workspace.0;
-        let program = flatten::flatten(graph, outputs)?;
-        let mut ledger = lock(&shared.ledger);
-        let mut draft = fit::fit(graph, &program, shared, &ledger)?;
-        let memory = commit::commit(
-            &mut draft.schedule,
-            &draft.layout,
-            &shared.members,
-            &mut ledger,
-            shared.guard,
-        );
-        let report = report::Report::new(graph, &draft, &memory, &shared.members);
-        Ok(Self { workspace: workspace.clone(), schedule: draft.schedule, memory, report })
+        let (mut ledger, mut program) = (lock(&shared.ledger), lock(&kept));
+        let mut draft = Fitter::new(shared, &mut program, &ledger)?.fit()?;
+        let memory =
+            commit::commit(&mut draft.schedule, &draft.layout, &shared.members, &mut ledger)?;
+        let explanation = explain::explain(&program, &draft, &memory, &shared.members);
+        drop(program);
+        Ok(Self {
+            workspace: workspace.clone(),
+            schedule: draft.schedule,
+            memory,
+            explanation,
+            program: kept,
+        })
     }
 
     /// Each node that the outputs and the state need, in the graph's order.
     pub fn nodes(&self) -> &[PlannedNode] {
-        &self.report.nodes
+        &self.explanation.nodes
     }
 
     /// The copies between devices, in running order.
     pub fn copies(&self) -> &[PlannedCopy] {
-        &self.report.copies
+        &self.explanation.copies
     }
 
     /// The memory on each device that has any.
     pub fn memory(&self) -> &[MemoryUse] {
-        &self.report.memory
+        &self.explanation.memory
+    }
+
+    /// The predicted time of a run, if [the nodes have theirs](PlannedNode::seconds): nodes,
+    /// launches, copies, inputs and outputs, one after another.
+    pub fn seconds(&self) -> Option<f64> {
+        self.explanation.seconds
     }
 
     /// Allocates the memory, loads the weights that are not loaded yet, and has each device compile
-    /// its splits.
+    /// its splits. If a device gives less memory than it promised, the graph is planned again.
     pub fn compile(&self) -> Result<Session> {
         self.compile_with(|_| ())
     }
 
     /// [`compile`](Self::compile), reporting as the weights load.
     pub fn compile_with(&self, mut report: impl FnMut(Progress)) -> Result<Session> {
-        crate::run::compile(self, &mut report)
+        crate::run::compile(self, &mut Bindings::new(), &mut report)
     }
+}
+
+/// See [`Workspace::reserve`].
+pub(crate) fn reserve(workspace: &Workspace, graph: &Graph, outputs: &[Value]) -> Result<()> {
+    let shared = &*workspace.0;
+    if shared.members.len() == 1 {
+        return Ok(());
+    }
+    let (mut program, mut ledger) = (flatten::flatten(graph, outputs)?, lock(&shared.ledger));
+    let mut fitter = Fitter::new(shared, &mut program, &ledger)?;
+    // Other homes would change what it needs, so it gets the more of two placements, and some slack.
+    let (fitted, boundless) = (fitter.fit()?, fitter.boundless()?);
+    let wanted = |device: usize| {
+        let unhindered = boundless.as_ref().map_or(0, |draft| draft.layout.working(device));
+        let bytes = fitted.layout.working(device).max(unhindered.min(fitter.left_on(device) / 2));
+        ledger.reserved[device].max(bytes + bytes / 8)
+    };
+    ledger.reserved = (0..shared.members.len()).map(wanted).collect();
+    Ok(())
 }
 
 impl fmt::Display for Plan {
@@ -89,7 +134,7 @@ impl fmt::Display for Plan {
                 (name.escape_debug().to_string(), reason.replace(char::is_control, " "));
             writeln!(f, "{name:names$}  {op:ops$}  {device:devices$}  {reason}")?;
         }
-        for PlannedCopy { tensor, from, to, bytes } in self.copies() {
+        for PlannedCopy { tensor, from, to, bytes, .. } in self.copies() {
             writeln!(f, "copy {} from {from} to {to}: {}", tensor.escape_debug(), Bytes(*bytes))?;
         }
         self.memory()

@@ -1,64 +1,102 @@
-//! Gives each constant its layout: that of a home that it has, or one that its device chooses.
+//! Gives each constant its form: that of a home that it has, a layout that its device chooses, or
+//! its mapped file where the device can use that in place.
 
-use opdock_sdk::{Node, Packing, Role, Tensor};
+use opdock_sdk::{Node, Role, Tensor};
 
 use super::schedule::{Kind, Schedule, splits_mut};
-use crate::workspace::{Ledger, Member, Resident};
-use crate::{Device, Result, Support, TensorType};
+use crate::workspace::{Form, Ledger, Resident, Shared};
+use crate::{Constant, Data, Device, Result, Support, TensorType};
 
-pub fn pack(schedule: &mut Schedule, members: &[Member], ledger: &Ledger) -> Result<()> {
+pub fn pack(schedule: &mut Schedule, workspace: &Shared, ledger: &Ledger) -> Result<()> {
     let mut nodes: Vec<&mut Node> =
         splits_mut(&mut schedule.steps).flat_map(|split| &mut split.nodes).collect();
     let mut readers = vec![Vec::new(); schedule.locals.len()];
     for (index, node) in nodes.iter().enumerate() {
-        for input in node.inputs.iter().flatten().filter(|input| input.role == Role::Constant) {
+        for input in node.inputs.iter().flatten().filter(|input| input.role != Role::Intermediate) {
             readers[input.storage as usize].push(index);
         }
     }
     for ((id, local), mut readers) in (0..).zip(&mut schedule.locals).zip(readers) {
-        let Kind::Resident { resident: Resident::Constant(constant), home, packing, .. } =
-            &mut local.kind
-        else {
-            continue;
+        let (constant, home, role) = match &mut local.kind {
+            Kind::Resident { resident: Resident::Constant(constant), home } => {
+                (&*constant, Some(home), Role::Constant)
+            }
+            Kind::Streamed(constant) => (&*constant, None, Role::Input),
+            _ => continue,
         };
         readers.dedup();
-        let device = &members[local.device].device;
-        let whole =
-            Tensor { role: Role::Constant, ..Tensor::dense(TensorType::clone(constant), id) };
+        let device = &workspace.members[local.device].device;
+        let whole = Tensor { role, ..Tensor::dense(TensorType::clone(constant), id) };
         let consumers: Vec<Node> = readers.iter().map(|&index| nodes[index].clone()).collect();
-        let views = consumers.iter().flat_map(Node::tensors).filter(|tensor| tensor.storage == id);
-        let packable = views.into_iter().all(|view| *view == whole);
-        let usable = |packing: &Option<Packing>| {
-            packing
-                .is_none_or(|packing| packable && accepts(device, &consumers, id, packing.layout))
+        let is_read_whole = consumers
+            .iter()
+            .flat_map(Node::tensors)
+            .all(|view| view.storage != id || *view == whole);
+        let usable = |form: &Form| match form {
+            Form::Plain | Form::Imported { lead: 0 } => true,
+            Form::Packed(_) if !is_read_whole => false,
+            _ => accepts(device, &consumers, id, *form),
         };
-        let homes =
+        let mut homes =
             ledger.homes(constant.identity()).iter().filter(|home| home.device == local.device);
-        *home = homes.into_iter().find(|home| usable(&home.packing)).cloned();
-        *packing = match home {
-            Some(home) => home.packing,
-            None if packable => {
-                Some(device.choose_packing(&whole, &consumers)?).filter(usable).flatten()
+        let known = homes.find(|known| home.is_some() && usable(&known.form));
+        local.form = match known {
+            Some(known) => known.form,
+            None => {
+                let packing =
+                    if is_read_whole { device.choose_packing(&whole, &consumers)? } else { None };
+                let import =
+                    import(device, constant).filter(|_| home.is_some() && !workspace.policy.guard);
+                packing
+                    .map(Form::Packed)
+                    .into_iter()
+                    .chain(import)
+                    .find(usable)
+                    .unwrap_or(Form::Plain)
             }
-            None => None,
         };
-        if let Some(packing) = packing {
-            local.bytes = packing.bytes;
-            readers.iter().for_each(|&index| set_layout(nodes[index], id, packing.layout));
+        if let Some(home) = home {
+            *home = known.cloned();
         }
+        match local.form {
+            Form::Plain => {}
+            Form::Packed(packing) => local.bytes = packing.bytes,
+            Form::Imported { lead } => local.bytes += lead,
+        }
+        readers.iter().for_each(|&index| recast(nodes[index], id, local.form));
     }
     Ok(())
 }
 
-fn accepts(device: &Device, consumers: &[Node], storage: u32, layout: u32) -> bool {
+/// The imported form, if the device can use the constant where it lies in its file. Values may
+/// start past the device's alignment, as a view's do; blocks may not.
+fn import(device: &Device, constant: &Constant) -> Option<Form> {
+    let terms =
+        device.useful_import().filter(|terms| terms.file_mappings && constant.is_mapped())?;
+    let buffers = device.info().buffers;
+    let lead = constant.as_bytes().as_ptr().addr() % buffers.alignment;
+    let is_aligned = lead == 0
+        || (!constant.dtype.is_block() && lead.is_multiple_of(constant.dtype.block_bytes()));
+    let fits = constant.bytes() + 2 * terms.alignment.max(buffers.alignment) <= buffers.max_size;
+    (is_aligned && fits && buffers.alignment <= crate::registry::platform::page_size())
+        .then_some(Form::Imported { lead })
+}
+
+fn accepts(device: &Device, consumers: &[Node], storage: u32, form: Form) -> bool {
     consumers.iter().all(|node| {
         let mut node = node.clone();
-        set_layout(&mut node, storage, layout);
+        recast(&mut node, storage, form);
         matches!(device.ask(&node), Support::Yes(_))
     })
 }
 
-fn set_layout(node: &mut Node, storage: u32, layout: u32) {
-    let views = node.inputs.iter_mut().flatten().filter(|input| input.storage == storage);
-    views.for_each(|view| view.layout = layout);
+/// Makes the node read the constant in this form.
+fn recast(node: &mut Node, storage: u32, form: Form) {
+    for view in node.inputs.iter_mut().flatten().filter(|input| input.storage == storage) {
+        match form {
+            Form::Plain => {}
+            Form::Packed(packing) => view.layout = packing.layout,
+            Form::Imported { lead } => view.offset += lead,
+        }
+    }
 }

@@ -1,7 +1,8 @@
 //! The form that the passes work on: kernels' nodes over numbered storages, with no views left.
 
-use opdock_ops::{Attrs, TensorType};
+use opdock_ops::TensorType;
 use opdock_sdk::{Node, Role, Tensor};
+use rustc_hash::FxHashMap;
 
 use crate::Value;
 use crate::workspace::Resident;
@@ -41,14 +42,21 @@ pub struct Task {
     pub node: Node,
     /// The index of the graph's node that it is, or serves.
     pub source: usize,
+    /// The id of the device that it must run on.
+    pub pin: Option<String>,
     /// Whether the planner added it.
     pub inserted: bool,
+    /// The op that it is a part of, if that was lowered.
+    pub lowered_from: Option<String>,
 }
 
 /// A graph's node that needs no kernel: a view, or a node with empty results.
 #[derive(Clone)]
 pub struct Idle {
     pub source: usize,
+    pub name: String,
+    pub op: &'static str,
+    pub is_view: bool,
     pub storage: u32,
 }
 
@@ -60,44 +68,43 @@ pub struct Port {
     pub tensor: Tensor,
 }
 
+/// The storages of a program.
 #[derive(Clone, Default)]
+pub struct Storages {
+    pub all: Vec<Storage>,
+    /// The storage of each constant and state, by identity.
+    residents: FxHashMap<usize, u32>,
+}
+
+impl Storages {
+    pub fn of(&self, tensor: &Tensor) -> &Storage {
+        &self.all[tensor.storage as usize]
+    }
+
+    /// A dense tensor that fills a new storage, or the one that this resident has already.
+    pub fn new_tensor(&mut self, name: &str, ty: TensorType, content: Content) -> Tensor {
+        let next = self.all.len() as u32;
+        let (role, storage) = match &content {
+            Content::Input => (Role::Input, next),
+            Content::Resident(resident) => {
+                (resident.role(), *self.residents.entry(resident.identity()).or_insert(next))
+            }
+            Content::Computed => (Role::Intermediate, next),
+        };
+        if storage == next {
+            let content = if ty.is_empty() { Content::Computed } else { content };
+            self.all.push(Storage { name: name.to_owned(), bytes: ty.bytes(), content });
+        }
+        Tensor { role, ..Tensor::dense(ty, storage) }
+    }
+}
+
+#[derive(Default)]
 pub struct Program {
-    pub storages: Vec<Storage>,
+    pub storages: Storages,
     /// In a valid order.
     pub tasks: Vec<Task>,
     pub idle: Vec<Idle>,
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
-}
-
-impl Program {
-    pub fn storage(&self, tensor: &Tensor) -> &Storage {
-        &self.storages[tensor.storage as usize]
-    }
-
-    /// A dense tensor that fills a new storage.
-    pub fn new_tensor(&mut self, name: &str, ty: TensorType, content: Content) -> Tensor {
-        let role = match &content {
-            Content::Input => Role::Input,
-            Content::Resident(resident) => resident.role(),
-            Content::Computed => Role::Intermediate,
-        };
-        let content = if ty.is_empty() { Content::Computed } else { content };
-        self.storages.push(Storage { name: name.to_owned(), bytes: ty.bytes(), content });
-        Tensor { role, ..Tensor::dense(ty, self.storages.len() as u32 - 1) }
-    }
-
-    /// A task, not yet in the list, that makes a dense copy of `tensor` for the node `source`.
-    pub fn copy_of(&mut self, tensor: Tensor, source: usize) -> Task {
-        let name = format!("{}.cont", self.storage(&tensor).name);
-        let outputs = vec![self.new_tensor(&name, tensor.ty.clone(), Content::Computed)];
-        let node = Node {
-            op: "cont".to_owned(),
-            name,
-            inputs: vec![Some(tensor)],
-            outputs,
-            attrs: Attrs::new(),
-        };
-        Task { node, source, inserted: true }
-    }
 }

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use opdock_sdk::{Fusion, Node, Packing};
+use opdock_sdk::{Fusion, Node};
 
 use super::program::Port;
-use crate::workspace::{Home, Resident};
+use crate::Constant;
+use crate::workspace::{Form, Home, Resident};
 
 /// What a [`Local`] holds.
 #[derive(Clone)]
@@ -13,12 +14,9 @@ pub enum Kind {
     /// Written by the host before each run.
     Input,
     /// A constant, or state at its home.
-    Resident {
-        resident: Resident,
-        home: Option<Arc<Home>>,
-        packing: Option<Packing>,
-        spilled: bool,
-    },
+    Resident { resident: Resident, home: Option<Arc<Home>> },
+    /// A constant that is brought anew for each run.
+    Streamed(Constant),
     /// Written by a node or a copy during each run.
     Working,
 }
@@ -34,6 +32,9 @@ pub struct Local {
     /// Bytes after it that kernels may touch.
     pub padding: usize,
     pub kind: Kind,
+    pub form: Form,
+    /// Set, to the same number, on the locals that are one piece of the host's memory.
+    pub shared: Option<u32>,
     /// Whether the host reads it after the run.
     pub is_output: bool,
 }
@@ -42,14 +43,24 @@ pub struct Local {
 pub struct Split {
     pub device: usize,
     pub nodes: Vec<Node>,
-    /// For each node, the index of its task.
-    pub tasks: Vec<usize>,
+    /// The indices of the nodes' tasks.
+    pub tasks: std::ops::Range<usize>,
     /// From the prepare pass on: the groups in running order, each with its scratch.
     pub groups: Vec<(Fusion, Option<u32>)>,
 }
 
 pub enum Step {
-    Copy { from: u32, to: u32 },
+    /// `reader` is the index of the task that needs it, if one does.
+    Copy {
+        from: u32,
+        to: u32,
+        reader: Option<usize>,
+    },
+    /// Brings a constant from the host.
+    Stream {
+        to: u32,
+        reader: usize,
+    },
     Run(Split),
 }
 
@@ -76,6 +87,8 @@ impl Schedule {
             bytes,
             padding: 0,
             kind,
+            form: Form::Plain,
+            shared: None,
             is_output: false,
         });
         self.locals.len() as u32 - 1
@@ -84,7 +97,7 @@ impl Schedule {
     pub fn splits(&self) -> impl Iterator<Item = &Split> {
         self.steps.iter().filter_map(|step| match step {
             Step::Run(split) => Some(split),
-            Step::Copy { .. } => None,
+            _ => None,
         })
     }
 }
@@ -93,6 +106,6 @@ impl Schedule {
 pub fn splits_mut(steps: &mut [Step]) -> impl Iterator<Item = &mut Split> {
     steps.iter_mut().filter_map(|step| match step {
         Step::Run(split) => Some(split),
-        Step::Copy { .. } => None,
+        _ => None,
     })
 }

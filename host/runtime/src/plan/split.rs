@@ -1,64 +1,61 @@
 //! Cuts the placed nodes into splits, and copies each tensor to the devices that read it.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use opdock_sdk::{Node, Role, Tensor};
 
-use super::place::Choice;
-use super::program::{Content, Program, Storage};
+use super::place::{Choice, Placed};
+use super::program::{Content, Port, Program, Storage};
 use super::schedule::{Kind, Schedule, Split, Step};
 use crate::workspace::{Ledger, Resident};
 
-/// Takes the program's nodes; each task keeps the rest.
-pub fn split(program: &mut Program, choices: &[Choice], ledger: &Ledger) -> Schedule {
+/// `nodes` are those of the placed tasks.
+pub fn split(program: &Program, placed: &Placed, nodes: Vec<Node>, ledger: &Ledger) -> Schedule {
+    let storages = &placed.storages.all;
     let mut pass = Splitter {
-        storages: &program.storages,
+        storages,
         ledger,
-        schedule: Schedule::default(),
-        current: vec![Vec::new(); program.storages.len()],
-        state_homes: HashMap::new(),
+        schedule: Schedule { first_device: vec![None; storages.len()], ..Schedule::default() },
+        current: vec![Vec::new(); storages.len()],
+        state_homes: BTreeMap::new(),
     };
-    pass.schedule.first_device = vec![None; program.storages.len()];
-    let mut tasks = program.tasks.iter_mut().enumerate();
-    for run in choices.chunk_by(|a, b| a.device == b.device) {
+    // A streamed weight starts a split, so that it takes memory only while it is needed.
+    let runs = placed.choices.chunk_by(|a, b| a.device == b.device && b.streamed.is_empty());
+    let (mut nodes, mut next) = (nodes.into_iter(), 0);
+    for run in runs {
+        let tasks = next..next + run.len();
         let mut split = Split {
             device: run[0].device,
             nodes: Vec::new(),
-            tasks: Vec::new(),
+            tasks: tasks.clone(),
             groups: Vec::new(),
         };
-        for (choice, (index, task)) in run.iter().zip(&mut tasks) {
-            let (inputs, outputs) =
-                (std::mem::take(&mut task.node.inputs), std::mem::take(&mut task.node.outputs));
-            let mut node = Node { inputs, outputs, ..task.node.clone() };
+        for ((choice, task), mut node) in run.iter().zip(tasks).zip(&mut nodes) {
             node.inputs
                 .iter_mut()
                 .flatten()
-                .for_each(|input| input.storage = pass.read(input.storage, choice));
+                .for_each(|input| input.storage = pass.read(input.storage, choice, task));
             node.outputs
                 .iter_mut()
                 .for_each(|output| output.storage = pass.write(output.storage, choice.device));
             split.nodes.push(node);
-            split.tasks.push(index);
         }
+        next += run.len();
         // The copies that the split needs are already in the list, before it.
         pass.schedule.steps.push(Step::Run(split));
     }
     pass.bring_state_home();
 
     let Splitter { mut schedule, current, .. } = pass;
-    for mut port in std::mem::take(&mut program.outputs) {
+    for mut port in program.outputs.iter().cloned() {
         let located = current[port.tensor.storage as usize].first().copied();
         port.tensor.storage =
             located.unwrap_or_else(|| schedule.add_local(&port.name, 0, 0, Kind::Working));
         schedule.locals[port.tensor.storage as usize].is_output = true;
         schedule.outputs.push(port);
     }
-    let with_locals = |port: super::program::Port| {
-        let locals = current[port.tensor.storage as usize].clone();
-        (port, locals)
-    };
-    schedule.inputs = std::mem::take(&mut program.inputs).into_iter().map(with_locals).collect();
+    let with_locals = |port: &Port| (port.clone(), current[port.tensor.storage as usize].clone());
+    schedule.inputs = program.inputs.iter().map(with_locals).collect();
     assign_roles(&mut schedule);
     schedule
 }
@@ -69,7 +66,7 @@ struct Splitter<'a> {
     schedule: Schedule,
     /// For each storage, the locals that hold its latest version.
     current: Vec<Vec<u32>>,
-    state_homes: HashMap<u32, u32>,
+    state_homes: BTreeMap<u32, u32>,
 }
 
 impl Splitter<'_> {
@@ -88,33 +85,37 @@ impl Splitter<'_> {
         local
     }
 
-    /// The local from which a node reads this storage.
-    fn read(&mut self, storage: u32, choice: &Choice) -> u32 {
+    /// The local from which a task reads this storage.
+    fn read(&mut self, storage: u32, choice: &Choice, reader: usize) -> u32 {
         let device = choice.device;
         if let Some(local) = self.on_device(storage, device) {
             return local;
         }
-        let resident = |resident: &Resident, home| Kind::Resident {
-            resident: resident.clone(),
-            home,
-            packing: None,
-            spilled: choice.spilled,
-        };
-        let source = self.current[storage as usize].first().copied();
-        let storages = self.storages;
-        match (&storages[storage as usize].content, source) {
+        let Storage { content, bytes, .. } = &self.storages[storage as usize];
+        match (content, self.current[storage as usize].first().copied()) {
             (Content::Input, _) => self.add(storage, device, Kind::Input),
+            (Content::Resident(Resident::Constant(constant)), _)
+                if choice.streamed.contains(&storage) =>
+            {
+                let to = self.add(storage, device, Kind::Streamed(constant.clone()));
+                self.schedule.steps.push(Step::Stream { to, reader });
+                to
+            }
             (Content::Resident(constant @ Resident::Constant(_)), _) => {
-                self.add(storage, device, resident(constant, None))
+                self.add(storage, device, Kind::Resident { resident: constant.clone(), home: None })
             }
             (Content::Resident(state), None) => {
                 let home = self.ledger.homes(state.identity()).first().cloned();
                 let home_device = home.as_ref().map_or(device, |home| home.device);
-                let local = self.add(storage, home_device, resident(state, home));
+                let local = self.add(
+                    storage,
+                    home_device,
+                    Kind::Resident { resident: state.clone(), home },
+                );
                 self.state_homes.insert(storage, local);
-                self.read(storage, choice)
+                self.read(storage, choice, reader)
             }
-            (_, Some(from)) if storages[storage as usize].bytes > 0 => {
+            (_, Some(from)) if *bytes > 0 => {
                 let home = self.state_homes.get(&storage).copied();
                 let to = match home.filter(|&home| self.schedule.local(home).device == device) {
                     Some(home) => {
@@ -123,7 +124,7 @@ impl Splitter<'_> {
                     }
                     None => self.add(storage, device, Kind::Working),
                 };
-                self.schedule.steps.push(Step::Copy { from, to });
+                self.schedule.steps.push(Step::Copy { from, to, reader: Some(reader) });
                 to
             }
             _ => self.add(storage, device, Kind::Working),
@@ -141,12 +142,10 @@ impl Splitter<'_> {
 
     /// Copies back the state that a node updated away from its home.
     fn bring_state_home(&mut self) {
-        let mut homes: Vec<_> = self.state_homes.iter().collect();
-        homes.sort_unstable();
-        for (&storage, &home) in homes {
+        for (&storage, &home) in &self.state_homes {
             let current = &self.current[storage as usize];
             if !current.contains(&home) {
-                self.schedule.steps.push(Step::Copy { from: current[0], to: home });
+                self.schedule.steps.push(Step::Copy { from: current[0], to: home, reader: None });
             }
         }
     }
@@ -160,7 +159,8 @@ fn assign_roles(schedule: &mut Schedule) {
         let mut touch =
             |local: u32| spans[local as usize] = (spans[local as usize].0.min(index), index);
         match step {
-            Step::Copy { from, to } => [*from, *to].into_iter().for_each(touch),
+            Step::Copy { from, to, .. } => [*from, *to].into_iter().for_each(touch),
+            Step::Stream { to, .. } => touch(*to),
             Step::Run(split) => {
                 split.nodes.iter().flat_map(Node::tensors).for_each(|tensor| touch(tensor.storage))
             }
@@ -176,7 +176,7 @@ fn assign_roles(schedule: &mut Schedule) {
             let (local, (first, last)) = (&schedule.locals[id], spans[id]);
             tensor.role = match &local.kind {
                 Kind::Resident { resident, .. } => resident.role(),
-                Kind::Input => Role::Input,
+                Kind::Input | Kind::Streamed(_) => Role::Input,
                 Kind::Working if written_in[id] == index && (last > index || local.is_output) => {
                     Role::Output
                 }

@@ -124,7 +124,7 @@ impl Builder {
             return Ok(());
         }
         let options = self.options_for(&manifest)?;
-        match Plugin::load(manifest, path.clone(), &options) {
+        match Plugin::load(manifest, path.clone(), options, self.cache_dir_of(&name)) {
             Ok(plugin) => registry.plugins.push(plugin),
             Err(error)
                 if error.kind == ErrorKind::InvalidArgument && self.sets_options_of(&name) =>
@@ -134,6 +134,10 @@ impl Builder {
             Err(error) => registry.broken.push(Skipped::new(&path, error)),
         }
         Ok(())
+    }
+
+    fn cache_dir_of(&self, plugin: &str) -> Option<PathBuf> {
+        Some(self.cache_dir.as_ref()?.join(plugin))
     }
 
     fn own_options(&self, plugin: &str) -> impl Iterator<Item = (&str, &str)> {
@@ -149,7 +153,7 @@ impl Builder {
     fn options_for(&self, manifest: &Manifest) -> Result<Options> {
         let plugin = &manifest.name;
         let cache_dir =
-            self.cache_dir.as_ref().and_then(|cache| Some(cache.join(plugin).to_str()?.to_owned()));
+            self.cache_dir_of(plugin).and_then(|folder| Some(folder.to_str()?.to_owned()));
         let common = [
             ("threads", self.threads.map(|threads| threads.to_string())),
             ("cache_dir", cache_dir),

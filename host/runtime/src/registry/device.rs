@@ -1,30 +1,20 @@
-//! A device: what it is, and the questions that the planner asks it.
+//! A device: what it is, and the lock under which it is called.
 
 use std::fmt;
+use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use opdock_abi::{self as abi, Call, Sink, Status, ext};
-use opdock_ops::{Attrs, Op, TensorType};
-use opdock_sdk::wire::{Bump, Code, Wire, lend_all};
-use opdock_sdk::{
-    Cancel, DeviceInfo, ErrorKind, Fusion, Node, Options, Packing, Precision, Tensor,
-};
+use opdock_abi::{self as abi, Call, Status};
+use opdock_sdk::wire::{Bump, Wire};
+use opdock_sdk::{Cancel, DeviceInfo, DeviceKind, ErrorKind, HostImport, Options};
 
+use super::platform;
 use super::plugin::Instance;
 use super::table::{Table, call, entry};
-use crate::{Error, Result, lock};
+use crate::{Calibration, Error, Result, lock};
 
 /// The largest alignment that a device may ask for.
 const MAX_ALIGNMENT: usize = 1 << 21;
-
-/// A device's answer about one node.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Support {
-    /// It takes the node.
-    Yes(Precision),
-    /// It does not, for this reason.
-    No(String),
-}
 
 /// A device of some plugin. Clones are the same device, which is opened on first use.
 #[derive(Clone)]
@@ -37,6 +27,7 @@ struct Shared {
     info: DeviceInfo,
     /// The lock keeps calls on the handle from overlapping.
     handle: OnceLock<opdock_sdk::Result<Mutex<abi::Device>>>,
+    calibration: Mutex<Option<Arc<Calibration>>>,
 }
 
 impl Drop for Shared {
@@ -80,7 +71,14 @@ impl Device {
             ));
         }
         info.buffers.max_size = max_size.min(1 << 56);
-        Ok(Self(Arc::new(Shared { instance, index, id, info, handle: OnceLock::new() })))
+        Ok(Self(Arc::new(Shared {
+            instance,
+            index,
+            id,
+            info,
+            handle: OnceLock::new(),
+            calibration: Mutex::default(),
+        })))
     }
 
     /// `plugin:index`, such as `cpu:0`.
@@ -98,86 +96,41 @@ impl Device {
         &self.0.info
     }
 
-    /// Asks about one node with dense inputs. It is an error if the node itself is not valid.
-    pub fn supports(
-        &self,
-        op: &str,
-        inputs: &[Option<TensorType>],
-        attrs: &Attrs,
-    ) -> Result<Support> {
-        inputs.iter().flatten().try_for_each(TensorType::validate)?;
-        let parsed = Op::parse(op, inputs.iter().map(Option::as_ref), attrs)?;
-        let (schema, results) = (parsed.schema(), parsed.infer()?);
-        if schema.is_view() {
-            return Ok(Support::Yes(Precision::Full));
-        }
-        let dense = |(ty, storage): (Option<&&TensorType>, u32)| {
-            Some(Tensor::dense((*ty?).clone(), storage))
-        };
-        let inputs: Vec<_> = parsed.inputs().into_iter().zip(0..).map(dense).collect();
-        let storages = inputs.len() as u32..;
-        let mut outputs: Vec<_> =
-            results.into_iter().zip(storages).map(|(ty, id)| Tensor::dense(ty, id)).collect();
-        for update in schema.updates {
-            outputs[update.result].storage = update.input as u32;
-        }
-        if outputs.iter().all(|output| output.is_empty()) {
-            return Ok(Support::Yes(Precision::Full));
-        }
-        let (op, attrs) = (op.to_owned(), parsed.attrs());
-        Ok(self.ask(&Node { name: op.clone(), op, inputs, outputs, attrs }))
+    /// How fast it is. The first call may measure that, which takes under two seconds.
+    pub fn calibration(&self) -> Arc<Calibration> {
+        lock(&self.0.calibration)
+            .get_or_insert_with(|| Arc::new(Calibration::obtain(self, false)))
+            .clone()
     }
 
-    /// `supports_op`. A device that fails to answer has refused.
-    pub(crate) fn ask(&self, node: &Node) -> Support {
-        let (mut precision, arena) = (abi::Precision::FULL, Bump::new());
-        let answer = self.try_call(Cancel::never(), |table, device, call| {
-            // SAFETY: the handle is live and locked, and every pointer outlives the call.
-            unsafe { entry!(table, supports_op)(device, &node.lend(&arena), &mut precision, call) }
-        });
-        match answer {
-            Ok(()) => Support::Yes(Precision::decode(precision)),
-            Err(error) => Support::No(error.message),
-        }
+    /// Measures it again, and replaces the cached figures.
+    pub fn recalibrate(&self) -> Arc<Calibration> {
+        lock(&self.0.calibration).insert(Arc::new(Calibration::obtain(self, true))).clone()
     }
 
-    /// The `prepare` extension, unchecked; without it, each node is a group.
-    pub(crate) fn prepare(&self, nodes: &[Node]) -> Result<Vec<Fusion>> {
-        let Some(prepare) =
-            self.table().extension::<ext::Prepare>().and_then(|table| table.prepare)
-        else {
-            return Ok((0..nodes.len()).map(|node| Fusion::new([node], 0)).collect());
-        };
-        let (mut fusions, arena) = (Vec::new(), Bump::new());
-        // SAFETY: the plugin lends the fusion for the duration of `put`.
-        let mut receive = |raw: &ext::Fusion| fusions.extend(unsafe { Fusion::copy(raw) });
-        self.call(Cancel::never(), |_, device, call| {
-            // SAFETY: the handle is live and locked, and every pointer outlives the call.
-            unsafe { prepare(device, lend_all(nodes, &arena), Sink::new(&mut receive), call) }
-        })?;
-        Ok(fusions)
+    /// Everything that the device's speed and behaviour depend on.
+    pub(crate) fn fingerprint(&self) -> String {
+        let (Instance { manifest, options, .. }, info) = (&*self.0.instance, self.info());
+        format!(
+            "{self} {}; {}; {}; {:?}; {:?}",
+            manifest.version, info.name, info.driver, info.features, options.0
+        )
     }
 
-    /// The `pack_weights` extension's choice for a constant.
-    pub(crate) fn choose_packing(
-        &self,
-        constant: &Tensor,
-        consumers: &[Node],
-    ) -> Result<Option<Packing>> {
-        let Some(&ext::PackWeights { choose: Some(choose), pack: Some(_) }) =
-            self.table().extension()
-        else {
-            return Ok(None);
+    pub(crate) fn cache_dir(&self) -> Option<&Path> {
+        self.0.instance.cache_dir.as_deref()
+    }
+
+    /// The terms on which it imports, where its memory is the host's RAM anyway. A card would read
+    /// imported memory across its bus in every run, so a copy serves it better.
+    pub(crate) fn useful_import(&self) -> Option<HostImport> {
+        let info = self.info();
+        let is_near =
+            info.kind != DeviceKind::DiscreteGpu && info.heaps.iter().any(|heap| heap.is_host_ram);
+        let is_sane = |import: &HostImport| {
+            import.alignment.is_power_of_two() && import.alignment <= platform::page_size()
         };
-        let (mut chosen, arena) = (ext::Packing::default(), Bump::new());
-        self.call(Cancel::never(), |_, device, call| {
-            let (constant, consumers) = (constant.lend(&arena), lend_all(consumers, &arena));
-            // SAFETY: the handle is live and locked, and every pointer outlives the call.
-            unsafe { choose(device, &constant, consumers, &mut chosen, call) }
-        })?;
-        let (bytes, row_granule) = (chosen.bytes as usize, chosen.row_granule.max(1) as usize);
-        let usable = chosen.layout != 0 && (1..=self.info().buffers.max_size).contains(&bytes);
-        Ok(usable.then_some(Packing { layout: chosen.layout, bytes, row_granule }))
+        info.buffers.host_import.filter(|import| is_near && is_sane(import))
     }
 
     /// An error that blames this device's plugin.
@@ -206,7 +159,7 @@ impl Device {
         }
     }
 
-    fn try_call(
+    pub(super) fn try_call(
         &self,
         cancel: Cancel,
         function: impl FnOnce(Table, abi::Device, &Call) -> Status,

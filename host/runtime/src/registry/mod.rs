@@ -1,21 +1,25 @@
 //! Finds plugins, loads them, and wraps their tables in safe types. All the runtime's calls across
 //! the ABI are in here.
 
+mod buffer;
 mod builder;
 mod device;
+mod executable;
 mod log;
 pub(crate) mod platform;
 mod plugin;
-mod resources;
+mod questions;
 mod search;
 mod table;
 
 use std::path::{Path, PathBuf};
 
+pub(crate) use buffer::{Buffer, HostPages, Ticket};
 pub use builder::Builder;
-pub use device::{Device, Support};
+pub use device::Device;
+pub(crate) use executable::Executable;
 pub use plugin::{Plugin, PluginOption};
-pub(crate) use resources::{Buffer, Executable};
+pub use questions::Support;
 
 use crate::error::invalid;
 use crate::{Graph, Plan, Policy, Result, Value, Workspace};

@@ -9,7 +9,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use libloading::os::unix::{RTLD_LOCAL, RTLD_NOW};
-use memmap2::{Mmap, UncheckedAdvice};
+use memmap2::{Advice, Mmap, UncheckedAdvice};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 /// A shared library. It is never unloaded: drivers keep threads and exit handlers.
@@ -61,4 +61,16 @@ pub fn release_pages(file: &Mmap, bytes: Range<usize>) {
     if let Err(error) = released {
         tracing::debug!("the pages of a weight stay resident: {error}");
     }
+}
+
+/// Starts reading these pages of a mapped file from the disk, and returns at once.
+pub fn prefetch_pages(file: &Mmap, bytes: Range<usize>) {
+    if let Err(error) = file.advise_range(Advice::WillNeed, bytes.start, bytes.len()) {
+        tracing::debug!("the pages of a weight are not read ahead: {error}");
+    }
+}
+
+/// The unit in which memory is mapped.
+pub fn page_size() -> usize {
+    rustix::param::page_size()
 }

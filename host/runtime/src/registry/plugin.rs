@@ -55,6 +55,9 @@ impl Manifest {
 pub(super) struct Instance {
     pub manifest: Manifest,
     pub handle: abi::Instance,
+    pub options: Options,
+    /// The plugin's own folder in the cache.
+    pub cache_dir: Option<PathBuf>,
 }
 
 impl Drop for Instance {
@@ -75,14 +78,15 @@ impl Plugin {
     pub(super) fn load(
         manifest: Manifest,
         path: PathBuf,
-        options: &Options,
+        options: Options,
+        cache_dir: Option<PathBuf>,
     ) -> opdock_sdk::Result<Self> {
         let (mut handle, arena) = (abi::Instance::default(), Bump::new());
         let load = entry!(manifest.table, load);
         // SAFETY: every pointer outlives the call.
         call(Cancel::never(), |call| unsafe { load(options.lend(&arena), &mut handle, call) })?;
         Ok(Self {
-            instance: Arc::new(Instance { manifest, handle }),
+            instance: Arc::new(Instance { manifest, handle, options, cache_dir }),
             path,
             devices: OnceLock::new(),
         })

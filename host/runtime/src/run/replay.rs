@@ -1,12 +1,13 @@
 //! One turn on a workspace's memory: write the inputs, execute, read the outputs.
 
 use std::sync::MutexGuard;
+use std::time::Instant;
 
 use super::session::{Action, Compiled, Output};
 use crate::error::invalid;
 use crate::graph::check_fit;
-use crate::workspace::{GUARD_BYTE, Guard, Shared};
-use crate::{Array, Data, Device, Element, Result, Value, lock};
+use crate::workspace::{GUARD_BYTE, Guard, Shared, upload};
+use crate::{Array, Data, Device, Element, ProfileMode, Result, Value, lock};
 
 /// A session's turn on its workspace. Inputs stay in place until it is dropped, so it may execute
 /// many times.
@@ -27,7 +28,7 @@ impl<'a> Run<'a> {
             workspace,
             program,
             executed: false,
-            must_fill: workspace.guard,
+            must_fill: workspace.policy.guard,
             _turn: lock(&workspace.turn),
         }
     }
@@ -44,6 +45,7 @@ impl<'a> Run<'a> {
         input
             .targets
             .iter()
+            .filter(|target| !target.is(data.as_bytes()))
             .try_for_each(|target| target.buffer.write(target.offset, data.as_bytes()))?;
         input.written = true;
         Ok(())
@@ -62,7 +64,14 @@ impl<'a> Run<'a> {
         }
         self.program.state.iter().try_for_each(|(home, _)| home.check_poison())?;
         self.fill_arenas()?;
-        let outcome = (0..self.program.actions.len()).try_for_each(|index| self.act(index));
+        let mut actions = 0..self.program.actions.len();
+        let outcome = match self.workspace.policy.profile {
+            None => actions.try_for_each(|index| self.act(index)),
+            Some(mode) => {
+                lock(&self.workspace.recorder).begin_run();
+                actions.try_for_each(|index| self.act_timed(index, mode))
+            }
+        };
         self.executed = true;
         self.judge(outcome)
     }
@@ -100,6 +109,12 @@ impl<'a> Run<'a> {
         self.program.guards.iter().try_for_each(Guard::check)
     }
 
+    /// [`read`](Self::read) as raw bytes, which costs nothing where `out` is the output's own memory.
+    pub(super) fn deliver(&mut self, output: Value, out: &mut [u8]) -> Result<()> {
+        let is_there = self.output(output)?.source.as_ref().is_some_and(|source| source.is(out));
+        if is_there { Ok(()) } else { self.read(output, out) }
+    }
+
     fn output(&self, value: Value) -> Result<&Output> {
         let output = self.program.outputs.iter().find(|output| output.port.value == value);
         output.ok_or_else(|| invalid!("that value is not an output of this plan"))
@@ -116,17 +131,27 @@ impl<'a> Run<'a> {
         let (earlier, rest) = self.program.actions.split_at_mut(index);
         match &mut rest[0] {
             Action::Run(executable) => executable.start(self.workspace.canceller.flag()),
+            Action::Stream(constant, region, form) => upload(constant, region, *form, |_| Ok(())),
             Action::Copy(transfer) => {
-                for side in [&transfer.from, &transfer.to]
-                    .into_iter()
-                    .filter(|side| transfer.is_direct(side))
-                {
-                    wait(earlier, Some(side.buffer.device()))?;
-                }
+                transfer.awaits().map_or(Ok(()), |device| wait(earlier, Some(device)))?;
                 // SAFETY: this run holds the workspace's turn, and has just waited for its own work.
                 unsafe { transfer.copy() }
             }
+            &mut Action::Fetch(copy) => match &mut rest[copy - index] {
+                Action::Copy(transfer) => transfer.fetch(),
+                _ => Ok(()),
+            },
         }
+    }
+
+    fn act_timed(&mut self, index: usize, mode: ProfileMode) -> Result<()> {
+        let start = Instant::now();
+        let timings = match &mut self.program.actions[index] {
+            Action::Run(executable) => executable.profile(mode, self.workspace.canceller.flag())?,
+            _ => self.act(index).map(|()| Vec::new())?,
+        };
+        lock(&self.workspace.recorder).record(&self.program.groups[index], start, &timings);
+        Ok(())
     }
 
     /// After a failure, lets the devices come to rest and poisons the state that the run writes.
@@ -135,6 +160,11 @@ impl<'a> Run<'a> {
             self.executed = false;
             // The first error is the cause; later ones follow from it.
             let _ = wait(&mut self.program.actions, None);
+            for action in &mut self.program.actions {
+                if let Action::Copy(transfer) = action {
+                    transfer.abandon();
+                }
+            }
             self.program
                 .state
                 .iter()

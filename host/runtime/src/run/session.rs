@@ -2,17 +2,20 @@
 
 use std::sync::Arc;
 
-use super::Run;
 use super::transfer::{Address, Transfer};
+use super::{GroupInfo, Run};
 use crate::error::invalid;
 use crate::plan::Port;
 use crate::registry::Executable;
-use crate::workspace::{Guard, Home, Region};
-use crate::{Array, Data, Result, Value, Workspace};
+use crate::workspace::{Form, Guard, Home, Region};
+use crate::{Array, Constant, Data, Plan, Result, Value, Workspace};
 
 pub(super) enum Action {
     Run(Executable),
+    /// Starts the read of the copy at this index.
+    Fetch(usize),
     Copy(Transfer),
+    Stream(Constant, Region, Form),
 }
 
 pub(super) struct Input {
@@ -31,6 +34,8 @@ pub(super) struct Output {
 
 pub(super) struct Compiled {
     pub actions: Vec<Action>,
+    /// Under a profile, the groups of each action.
+    pub groups: Vec<Vec<Arc<GroupInfo>>>,
     /// In the order of their values.
     pub inputs: Vec<Input>,
     pub outputs: Vec<Output>,
@@ -44,9 +49,15 @@ pub(super) struct Compiled {
 pub struct Session {
     pub(super) workspace: Workspace,
     pub(super) program: Compiled,
+    pub(super) replanned: Option<Plan>,
 }
 
 impl Session {
+    /// The plan that took the place of the one that was compiled, if an allocation failed.
+    pub fn replanned(&self) -> Option<&Plan> {
+        self.replanned.as_ref()
+    }
+
     /// Runs once, and gives the outputs in the order in which they were planned.
     pub fn run<'a, D: Data + ?Sized + 'a, const N: usize>(
         &mut self,

@@ -1,5 +1,6 @@
 //! A set of devices, and the memory on them that several plans share.
 
+mod budget;
 mod home;
 mod ledger;
 mod policy;
@@ -8,7 +9,8 @@ mod slab;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
-pub(crate) use home::{Home, Resident};
+pub(crate) use budget::Budget;
+pub(crate) use home::{Form, Home, Resident, upload};
 pub(crate) use ledger::Ledger;
 use opdock_sdk::Cancel;
 pub(crate) use policy::Member;
@@ -17,35 +19,64 @@ pub(crate) use slab::{GUARD_BYTE, Guard, Region, Slab};
 
 use crate::error::invalid;
 use crate::graph::check_fit;
-use crate::{Array, Data, Device, Graph, Plan, Registry, Result, State, TensorType, Value, lock};
+use crate::run::Recorder;
+use crate::{
+    Array, Data, Device, Graph, Plan, Registry, Result, Span, State, TensorType, Value, lock,
+};
 
 /// Where graphs that share weights or state are planned. Clones are the same workspace.
 ///
-/// Each constant and state gets one home, from the first plan that uses it, so plan the graph that
-/// needs the most working memory first. Working memory is shared, so the sessions of a workspace
-/// run one at a time.
+/// Each constant and state gets one home, from the first plan that uses it. So plan first the graph
+/// that will run most, after [reserving](Self::reserve) for the one that needs the most working
+/// memory. Working memory is shared, so the sessions of a workspace run one at a time.
 #[derive(Clone)]
 pub struct Workspace(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     /// The best first.
     pub members: Vec<Member>,
-    pub guard: bool,
+    pub policy: Policy,
+    pub loaded: Mutex<Loaded>,
+    pub recorder: Mutex<Recorder>,
     pub ledger: Mutex<Ledger>,
     /// Held by the run that is using the working memory.
     pub turn: Mutex<()>,
     pub canceller: Canceller,
 }
 
+/// How the bytes of weights reached their devices.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Loaded {
+    /// Copied or packed.
+    pub copied: usize,
+    /// Used in place, in their mapped files.
+    pub imported: usize,
+}
+
 impl Workspace {
     pub(crate) fn new(registry: &Registry, policy: &Policy) -> Result<Self> {
-        Ok(Self(Arc::new(Shared {
-            members: policy.members(registry)?,
-            guard: policy.guard,
-            ledger: Mutex::default(),
+        Ok(Self::of(policy.members(registry)?, policy.clone()))
+    }
+
+    /// A workspace that has no choice to make, and so needs no calibration.
+    pub(crate) fn alone(device: &Device) -> Self {
+        Self::of(
+            vec![Member { device: device.clone(), limit: None, preferred: false }],
+            Policy::default(),
+        )
+    }
+
+    fn of(members: Vec<Member>, policy: Policy) -> Self {
+        Self(Arc::new(Shared {
+            ledger: Mutex::new(Ledger::new(budget::budgets(&members), members.len())),
+            members,
+            policy,
+            loaded: Mutex::default(),
+            recorder: Mutex::default(),
             turn: Mutex::default(),
             canceller: Canceller::default(),
-        })))
+        }))
     }
 
     /// The devices that plans may use, the best first.
@@ -57,6 +88,22 @@ impl Workspace {
     /// Nodes that reach neither an output nor an update of state are dropped.
     pub fn plan(&self, graph: &Graph, outputs: impl IntoIterator<Item = Value>) -> Result<Plan> {
         Plan::new(self, graph, &outputs.into_iter().collect::<Vec<_>>())
+    }
+
+    /// Keeps the working memory that this graph needs free of the weights and state that later
+    /// plans place, as far as they fit without it.
+    pub fn reserve(&self, graph: &Graph, outputs: impl IntoIterator<Item = Value>) -> Result<()> {
+        crate::plan::reserve(self, graph, &outputs.into_iter().collect::<Vec<_>>())
+    }
+
+    /// How the weights that are loaded so far got there.
+    pub fn loaded(&self) -> Loaded {
+        *lock(&self.0.loaded)
+    }
+
+    /// Under [`Policy::profile`], what has run since the last call: up to a million spans.
+    pub fn take_profile(&self) -> Vec<Span> {
+        lock(&self.0.recorder).take()
     }
 
     /// A handle with which another thread can stop loading, compiling and running here.

@@ -1,13 +1,9 @@
-//! Which devices a workspace uses, in which order, and with how much memory.
+//! The user's wishes, and the devices that a workspace uses by them.
 
-use opdock_sdk::DeviceKind;
+use opdock_sdk::{DeviceKind, ProfileMode};
 
 use crate::error::{invalid, list};
 use crate::{Device, Registry, Result};
-
-/// The part of a device's free memory that is left for its driver and for other programs.
-const HEADROOM_DIVISOR: usize = 20;
-const MAX_HEADROOM: usize = 1 << 30;
 
 /// The user's wishes about placement. Devices are named as for [`Registry::device`].
 #[derive(Clone, Debug, Default)]
@@ -18,7 +14,13 @@ pub struct Policy {
     pub prefer: Option<String>,
     /// The most that the workspace may hold on a device, in bytes.
     pub memory_limits: Vec<(String, usize)>,
-    /// For testing plugins: reuse no memory, fill it with `0xFF` bytes before each run, and put such
+    /// Asks and calibrates every device, even where the plan is clear without that, so that plans
+    /// show all the refusals and predicted times.
+    pub explain: bool,
+    /// Times every run, for [`Workspace::take_profile`](crate::Workspace::take_profile). Splits
+    /// then run one at a time.
+    pub profile: Option<ProfileMode>,
+    /// For testing plugins: lower no op, reuse no memory, fill it with `0xFF` bytes before each run, and put such
     /// bytes around each tensor for [`Run::check_guards`](crate::Run::check_guards).
     pub guard: bool,
 }
@@ -27,11 +29,15 @@ pub struct Policy {
 #[derive(Clone)]
 pub(crate) struct Member {
     pub device: Device,
-    /// The most that the workspace may hold there.
-    pub budget: usize,
-    /// Whether the budget is the user's limit, and not the free memory.
-    pub limited: bool,
+    /// The user's limit.
+    pub limit: Option<usize>,
     pub preferred: bool,
+}
+
+impl Member {
+    pub fn is(&self, kind: DeviceKind) -> bool {
+        self.device.info().kind == kind
+    }
 }
 
 impl Policy {
@@ -71,22 +77,14 @@ impl Policy {
             {
                 continue;
             }
-            let free =
-                device.info().heaps.iter().fold(0usize, |sum, heap| sum.saturating_add(heap.free));
-            let usable = free - (free / HEADROOM_DIVISOR).min(MAX_HEADROOM);
             let limit = limits.iter().rfind(|(other, _)| *other == device).map(|(_, bytes)| *bytes);
-            members.push(Member {
-                budget: limit.map_or(usable, |limit| limit.min(free)),
-                limited: limit.is_some_and(|limit| limit < free),
-                preferred: Some(&device) == preferred.as_ref(),
-                device,
-            });
+            members.push(Member { limit, preferred: Some(&device) == preferred.as_ref(), device });
         }
         Ok(members)
     }
 }
 
-/// Lower is better.
+/// Breaks ties between predicted times: lower is better.
 fn rank(kind: DeviceKind) -> u8 {
     match kind {
         DeviceKind::DiscreteGpu => 0,

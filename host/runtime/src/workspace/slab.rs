@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use opdock_sdk::Usage;
 
-use crate::registry::Buffer;
+use crate::registry::{Buffer, HostPages};
 use crate::{Device, Result, lock};
 
 /// Fills guards and unwritten memory. It is a NaN in every float type.
@@ -18,12 +18,26 @@ const FILL_CHUNK: usize = 1 << 20;
 pub struct Slab {
     pub device: Device,
     usage: Usage,
+    /// The host's memory to import, in place of allocating.
+    pages: Option<HostPages>,
     state: Mutex<(usize, Option<Arc<Buffer>>)>,
 }
 
 impl Slab {
-    pub fn new(device: Device, usage: Usage, size: usize) -> Self {
-        Self { device, usage, state: Mutex::new((size, None)) }
+    pub fn new(device: &Device, usage: Usage, size: usize) -> Self {
+        Self { device: device.clone(), usage, pages: None, state: Mutex::new((size, None)) }
+    }
+
+    /// A slab that is these pages or, if the device refuses them, ordinary memory of their size.
+    pub fn importing(device: &Device, usage: Usage, pages: HostPages) -> Self {
+        Self { pages: Some(pages.clone()), ..Self::new(device, usage, pages.size) }
+    }
+
+    /// Gives up the buffer unless a session holds it, and says whether it is gone.
+    pub fn free_if_unused(&self) -> bool {
+        let (_, buffer) = &mut *lock(&self.state);
+        buffer.take_if(|buffer| Arc::strong_count(buffer) == 1);
+        buffer.is_none()
     }
 
     pub fn size(&self) -> usize {
@@ -45,10 +59,16 @@ impl Slab {
 
     pub fn buffer(&self) -> Result<Arc<Buffer>> {
         let (size, buffer) = &mut *lock(&self.state);
-        Ok(match buffer {
-            Some(buffer) => buffer.clone(),
-            None => buffer.insert(Arc::new(Buffer::new(&self.device, *size, self.usage)?)).clone(),
-        })
+        if let Some(buffer) = buffer {
+            return Ok(buffer.clone());
+        }
+        let imported = self.pages.as_ref().and_then(|pages| {
+            Buffer::import(&self.device, pages)
+                .inspect_err(|error| tracing::debug!("an import is refused: {error}"))
+                .ok()
+        });
+        let made = imported.map_or_else(|| Buffer::new(&self.device, *size, self.usage), Ok)?;
+        Ok(buffer.insert(Arc::new(made)).clone())
     }
 }
 

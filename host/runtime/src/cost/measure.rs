@@ -1,0 +1,209 @@
+//! Times small graphs on one device. The probes go in order of importance, each sized by a smaller
+//! one before it, and those that the deadline cuts off are estimated from the rest.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use memmap2::MmapMut;
+use opdock_sdk::Usage;
+
+use super::{Calibration, CalibrationSource, Link, ProductRate};
+use crate::registry::Buffer;
+use crate::{Constant, DType, Device, Error, Graph, Result, TensorType, Value, Workspace};
+
+/// No probe starts after this, which leaves time for one slow shader compilation.
+const DEADLINE: Duration = Duration::from_millis(1200);
+/// A probe is sized to take about this long, and is repeated for about twice that.
+const PROBE_SECONDS: f64 = 0.008;
+/// The nodes in a probe of throughput. Each has weights of its own, which no cache holds yet.
+const LINKS: usize = 4;
+/// The nodes in the probe of overhead.
+const TINY_NODES: usize = 64;
+/// The rows that stand for a long prompt.
+const MANY_ROWS: usize = 256;
+/// Stands in for a time that is lost in the noise.
+const SHORTEST: f64 = 1e-8;
+
+pub fn measure(device: &Device) -> Calibration {
+    // What a device keeps that runs none of the probes: it is used only where it must be.
+    let slow = Link { latency_seconds: 1e-4, bytes_per_second: 1e9 };
+    let figures = Calibration {
+        source: CalibrationSource::Measured,
+        run_seconds: 1e-4,
+        node_seconds: 1e-5,
+        bytes_per_second: 1e9,
+        products: Vec::new(),
+        upload: slow,
+        download: slow,
+    };
+    let mut meter = Meter { device, started: Instant::now(), figures };
+    meter.attempt("overheads", Meter::overheads);
+    meter.attempt("copies", Meter::copies);
+    meter.attempt("bandwidth", Meter::bandwidth);
+    let mut width = None;
+    for dtype in [DType::Q4_K, DType::F16, DType::Q8_0, DType::F32] {
+        meter.attempt(dtype.name(), |meter| meter.products(dtype, &mut width));
+    }
+    let mut figures = meter.figures;
+    if figures.products.is_empty() {
+        let bytes_per_second = figures.bytes_per_second;
+        figures.products.push(ProductRate {
+            dtype: DType::F32.to_string(),
+            flops: bytes_per_second,
+            bytes_per_second,
+        });
+    }
+    figures
+}
+
+struct Meter<'a> {
+    device: &'a Device,
+    started: Instant,
+    figures: Calibration,
+}
+
+impl Meter<'_> {
+    fn attempt(&mut self, name: &str, probe: impl FnOnce(&mut Self) -> Result<()>) {
+        let outcome = self.check_deadline().and_then(|()| probe(self));
+        tracing::debug!(
+            "{}: calibrating {name}: {outcome:?} at {:?}",
+            self.device,
+            self.started.elapsed()
+        );
+    }
+
+    fn check_deadline(&self) -> Result<()> {
+        if self.started.elapsed() < DEADLINE { Ok(()) } else { Err(Error::Cancelled) }
+    }
+
+    fn overheads(&mut self) -> Result<()> {
+        let workspace = Workspace::alone(self.device);
+        let (x, factor) = (zeros(DType::F32, [64])?, zeros(DType::F32, [64])?);
+        let time =
+            |nodes| self.time_chain(&workspace, &x, &vec![factor.clone(); nodes], Graph::mul);
+        let (one, many) = (time(0)?, time(TINY_NODES)?);
+        self.figures.node_seconds = ((many - one) / TINY_NODES as f64).max(SHORTEST);
+        self.figures.run_seconds = (one - self.figures.node_seconds).max(SHORTEST);
+        Ok(())
+    }
+
+    fn copies(&mut self) -> Result<()> {
+        let size = self.device.info().buffers.max_size.min(16 << 20);
+        let (buffer, mut bytes) = (Buffer::new(self.device, size, Usage::Work)?, vec![1; size]);
+        let read_one = || buffer.read(0, &mut [0]);
+        let latency = fastest(read_one)?;
+        // A write may return early; the read after it does not.
+        let write = |len| fastest(|| buffer.write(0, &bytes[..len]).and_then(|()| read_one()));
+        let link = |smallest: f64, largest: f64| Link {
+            latency_seconds: smallest.max(SHORTEST),
+            bytes_per_second: size as f64 / (largest - smallest).max(SHORTEST),
+        };
+        self.figures.upload = link(write(1)? - latency, write(size)? - latency);
+        self.figures.download = link(latency, fastest(|| buffer.read(0, &mut bytes))?);
+        Ok(())
+    }
+
+    fn bandwidth(&mut self) -> Result<()> {
+        let rate = |values: usize| {
+            let x = zeros(DType::F32, [values])?;
+            let factors =
+                (0..LINKS).map(|_| zeros(DType::F32, [values])).collect::<Result<Vec<_>>>()?;
+            let seconds =
+                self.time_chain(&Workspace::alone(self.device), &x, &factors, Graph::mul)?;
+            Ok::<_, Error>(3.0 * x.bytes() as f64 / self.per_link(seconds))
+        };
+        let values = rate(1 << 16)? * PROBE_SECONDS / (12 * LINKS) as f64;
+        self.figures.bytes_per_second =
+            rate((values as usize).next_power_of_two().clamp(1 << 16, 1 << 22))?;
+        Ok(())
+    }
+
+    /// Square weights, whose `width` the first dtype settles for the rest.
+    fn products(&mut self, dtype: DType, width: &mut Option<usize>) -> Result<()> {
+        let seconds = |workspace: &Workspace, weights: &[Constant], rows: usize| {
+            let x = zeros(DType::F32, [rows, weights[0].row_len()])?;
+            let seconds =
+                self.time_chain(workspace, &x, weights, |graph, x, w| graph.mul_mat(w, x))?;
+            Ok::<_, Error>(self.per_link(seconds))
+        };
+        let weights =
+            |width| (0..LINKS).map(|_| zeros(dtype, [width, width])).collect::<Result<Vec<_>>>();
+        let width = match *width {
+            Some(width) => width,
+            None => {
+                let small = seconds(&Workspace::alone(self.device), &weights(256)?, MANY_ROWS)?;
+                let scale = (2.0 * PROBE_SECONDS / (LINKS as f64 * small)).sqrt();
+                // A small product leaves a large GPU idle, so there it says nothing of a large one.
+                let is_idle = small < 10.0 * self.figures.node_seconds;
+                *width.insert(if is_idle { 4096 } else { 256 * (scale as usize).clamp(1, 16) })
+            }
+        };
+        let (workspace, weights) = (Workspace::alone(self.device), weights(width)?);
+        let flops =
+            2.0 * (MANY_ROWS * width * width) as f64 / seconds(&workspace, &weights, MANY_ROWS)?;
+        self.check_deadline()?;
+        let bytes_per_second = weights[0].bytes() as f64 / seconds(&workspace, &weights, 1)?;
+        self.figures.products.push(ProductRate {
+            dtype: dtype.to_string(),
+            flops,
+            bytes_per_second,
+        });
+        Ok(())
+    }
+
+    /// What one link of a chain took beyond the overheads; at least a quarter of its whole time.
+    fn per_link(&self, seconds: f64) -> f64 {
+        let overhead = self.figures.run_seconds + (LINKS + 1) as f64 * self.figures.node_seconds;
+        (seconds - overhead).max(seconds / 4.0) / LINKS as f64
+    }
+
+    /// Applies `link` with each operand in turn. A tiny last node keeps the large results out of
+    /// the memory that the host reads.
+    fn time_chain(
+        &self,
+        workspace: &Workspace,
+        start: &Constant,
+        operands: &[Constant],
+        link: fn(&mut Graph, Value, Value) -> Result<Value>,
+    ) -> Result<f64> {
+        let mut graph = Graph::new();
+        let mut x = graph.constant("x", start);
+        for operand in operands {
+            let operand = graph.constant("operand", operand);
+            x = link(&mut graph, x, operand)?;
+        }
+        let flat = graph.reshape(x, vec![-1])?;
+        let corner = graph.slice(flat, 0, 0, 64)?;
+        let output = graph.mul(corner, corner)?;
+        let mut session = workspace.plan(&graph, [output])?.compile()?;
+        let mut run = session.start();
+        fastest(|| run.execute().and_then(|()| run.finish()))
+    }
+}
+
+/// Untouched pages, which cost the host no memory. They are mapped so that loading releases them.
+fn zeros<const N: usize>(dtype: DType, shape: [usize; N]) -> Result<Constant> {
+    let pages =
+        MmapMut::map_anon(TensorType::new(dtype, shape).bytes()).and_then(MmapMut::make_read_only);
+    Constant::mapped(
+        dtype,
+        shape,
+        Arc::new(pages.map_err(|error| Error::NoRoom(error.to_string()))?),
+        0,
+    )
+}
+
+/// The least time of several calls, after one that warms up.
+fn fastest(mut work: impl FnMut() -> Result<()>) -> Result<f64> {
+    work()?;
+    let (began, mut least) = (Instant::now(), f64::MAX);
+    for _ in 0..50 {
+        let start = Instant::now();
+        work()?;
+        least = least.min(start.elapsed().as_secs_f64());
+        if began.elapsed().as_secs_f64() > 2.0 * PROBE_SECONDS {
+            break;
+        }
+    }
+    Ok(least)
+}
