@@ -9,6 +9,7 @@ Needs torch, transformers and gguf.
 
 import json
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,9 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+Keys = dict[str, int | float | str]
+Tensors = dict[str, torch.Tensor]
 
 FOLDER = Path(__file__).parent / "architectures"
 TOKENS = [1, 17, 5, 29, 5, 11, 2, 23, 8, 31, 14, 3, 20]
@@ -33,6 +37,13 @@ SIZES = {
     "max_position_embeddings": CONTEXT,
     "rms_norm_eps": 1e-5,
 }
+YARN_KEYS: Keys = {
+    "rope.freq_base": 100.0,
+    "rope.scaling.type": "yarn",
+    "rope.scaling.factor": 4.0,
+    "rope.scaling.original_context_length": 16,
+}
+EXPERT_KEYS: Keys = {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 8}
 
 
 @dataclass(frozen=True)
@@ -42,7 +53,7 @@ class Case:
     model_type: str
     settings: dict[str, Any]
     architecture: str | None
-    keys: dict[str, int | float | str] = field(default_factory=dict)
+    keys: Keys = field(default_factory=dict)
 
 
 def stretched(kind: str, **settings: float) -> dict[str, Any]:
@@ -57,17 +68,12 @@ CASES = {
         "llama",
         {"rope.freq_base": 100.0},
     ),
-    "mistral": Case("mistral", SIZES | {"sliding_window": 5}, None),
+    "mistral": Case("mistral", SIZES | {"sliding_window": 5} | stretched("yarn", truncate=False), None),
     "qwen2": Case(
         "qwen2",
         SIZES | stretched("yarn") | {"head_dim": WIDTH // HEADS, "tie_word_embeddings": True},
         "qwen2",
-        {
-            "rope.freq_base": 100.0,
-            "rope.scaling.type": "yarn",
-            "rope.scaling.factor": 4.0,
-            "rope.scaling.original_context_length": 16,
-        },
+        YARN_KEYS,
     ),
     "qwen3": Case("qwen3", SIZES, "qwen3"),
     "qwen3moe": Case(
@@ -76,7 +82,7 @@ CASES = {
         | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
         | {"norm_topk_prob": True},
         "qwen3moe",
-        {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 8},
+        EXPERT_KEYS,
     ),
     "gemma3": Case(
         "gemma3_text",
@@ -85,6 +91,32 @@ CASES = {
         | {"layer_types": ["sliding_attention", "full_attention"]},
         "gemma3",
         {"rope.freq_base": 1e6, "attention.sliding_window": 5, "attention.sliding_window_pattern": 2},
+    ),
+    "gpt-oss": Case(
+        "gpt_oss",
+        SIZES
+        | stretched("yarn", truncate=True)
+        | {"sliding_window": 5, "num_local_experts": 4, "num_experts_per_tok": 2}
+        | {"intermediate_size": 8},
+        "gpt-oss",
+        YARN_KEYS | EXPERT_KEYS | {"attention.sliding_window": 5},
+    ),
+    "qwen35": Case(
+        "qwen3_5_text",
+        SIZES
+        | {"layer_types": ["linear_attention", "full_attention"]}
+        | {"linear_num_key_heads": KV_HEADS, "linear_num_value_heads": HEADS}
+        | {"linear_key_head_dim": HEAD_SIZE, "linear_value_head_dim": HEAD_SIZE},
+        "qwen35",
+        {
+            "full_attention_interval": 2,
+            "rope.dimension_count": HEAD_SIZE // 4,
+            "ssm.conv_kernel": 4,
+            "ssm.state_size": HEAD_SIZE,
+            "ssm.group_count": KV_HEADS,
+            "ssm.time_step_rank": HEADS,
+            "ssm.inner_size": HEADS * HEAD_SIZE,
+        },
     ),
     "gpt2": Case(
         "gpt2",
@@ -107,25 +139,58 @@ def seeded_model(case: Case) -> Any:
     return model
 
 
-def gguf_tensors(folder: Path, architecture: str, config: Any) -> dict[str, torch.Tensor]:
-    """The saved tensors, under their GGUF names and in GGUF's layouts."""
-    code = next(code for code, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.get_tensor_name_map(code, LAYERS)
-    saved = load_file(folder / "model.safetensors")
-    tensors = {}
+def tiled(tensor: torch.Tensor, axis: int = 0) -> torch.Tensor:
+    """Value heads as GGUF orders them: not in groups that share a key head, but cycling."""
+    grouped = tensor.unflatten(axis, (KV_HEADS, HEADS // KV_HEADS, -1))
+    return grouped.transpose(axis, axis + 1).reshape(tensor.shape)
+
+
+def delta_net_tensor(name: str, tensor: torch.Tensor) -> tuple[str, torch.Tensor]:
+    keys = 2 * KV_HEADS * HEAD_SIZE
+    if "conv1d" in name or "in_proj_qkv" in name:
+        return name, torch.cat([tensor[:keys], tiled(tensor[keys:])]).squeeze()
+    if "A_log" in name:
+        return name, tiled(-tensor.exp())
+    if "norm" not in name:
+        tensor = tiled(tensor, axis=int("out_proj" in name))
+    return name.replace("dt_bias", "dt_proj.bias"), tensor
+
+
+def converted(architecture: str, saved: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in GGUF's layouts, under names that the gguf package can translate."""
     for name, tensor in saved.items():
         if ".experts.0." in name:
-            parts = [saved[name.replace("experts.0", f"experts.{e}")] for e in range(config.num_experts)]
-            name, tensor = name.replace("experts.0", "experts"), torch.stack(parts)
-        elif ".experts." in name:
-            continue
-        if architecture == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
-            tensor = tensor.reshape(-1, 2, HEAD_SIZE // 2, WIDTH).transpose(1, 2).reshape(tensor.shape)
-        if architecture == "gpt2" and ".c_" in name:
-            tensor = tensor.t()
-        if architecture == "gemma3" and "norm" in name:
-            tensor = tensor.float() + 1
-        tensors[names.get_name(name, (".weight", ".bias"))] = tensor.contiguous()
+            experts = [saved[name.replace("experts.0", f"experts.{index}")] for index in range(4)]
+            yield name.replace("experts.0", "experts"), torch.stack(experts)
+        elif ".experts." in name and architecture == "gpt-oss":
+            stem, kind = name.removesuffix("_bias"), "bias" if "bias" in name else "weight"
+            rows = tensor if kind == "bias" else tensor.transpose(1, 2)
+            if "gate_up" in name:
+                yield f"{stem.replace('gate_up', 'gate')}.{kind}", rows[:, ::2]
+                yield f"{stem.replace('gate_up', 'up')}.{kind}", rows[:, 1::2]
+            else:
+                yield f"{stem}.{kind}", rows
+        elif "linear_attn" in name:
+            yield delta_net_tensor(name, tensor)
+        elif architecture == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
+            halves = tensor.unflatten(0, (-1, 2, HEAD_SIZE // 2))
+            yield name, halves.transpose(1, 2).reshape(tensor.shape)
+        elif architecture == "gpt2" and ".c_" in name:
+            yield name, tensor.t()
+        elif architecture in ("gemma3", "qwen35") and "norm" in name:
+            yield name, tensor + 1
+        elif ".experts." not in name:
+            yield name.replace("sinks", "sinks.weight"), tensor
+
+
+def gguf_tensors(folder: Path, architecture: str, config: Any) -> Tensors:
+    code = next(code for code, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(code, LAYERS)
+    saved = {name: saved.float() for name, saved in load_file(folder / "model.safetensors").items()}
+    tensors = {
+        names.get_name(name, (".weight", ".bias")): tensor
+        for name, tensor in converted(architecture, saved)
+    }
     if architecture == "llama":
         plain = 100.0 ** (-torch.arange(0, HEAD_SIZE, 2) / HEAD_SIZE)
         tensors["rope_freqs.weight"] = plain / ROPE_INIT_FUNCTIONS["llama3"](config, "cpu")[0]
@@ -134,7 +199,7 @@ def gguf_tensors(folder: Path, architecture: str, config: Any) -> dict[str, torc
 
 def write_gguf(folder: Path, case: Case, architecture: str, config: Any) -> None:
     head_size = case.settings.get("head_dim", WIDTH // HEADS)
-    keys: dict[str, int | float | str] = {
+    keys: Keys = {
         "vocab_size": VOCABULARY,
         "context_length": CONTEXT,
         "block_count": LAYERS,
@@ -148,10 +213,13 @@ def write_gguf(folder: Path, case: Case, architecture: str, config: Any) -> None
     }
     out = gguf.GGUFWriter(folder / "model.gguf", architecture)
     out.add_tokenizer_model("none")
+    if architecture == "qwen35":
+        out.add_rope_dimension_sections([1, 1, 0, 0])
     for key, value in (keys | case.keys).items():
-        out.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.UINT32 if isinstance(value, int) else gguf.GGUFValueType.get_type(value))
+        add = {int: out.add_uint32, float: out.add_float32, str: out.add_string}[type(value)]
+        add(f"{architecture}.{key}", value)
     for name, tensor in gguf_tensors(folder, architecture, config).items():
-        out.add_tensor(name, tensor.float().numpy())
+        out.add_tensor(name, tensor.contiguous().numpy())
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_tensors_to_file()
@@ -160,6 +228,7 @@ def write_gguf(folder: Path, case: Case, architecture: str, config: Any) -> None
 
 def main() -> None:
     for name, case in CASES.items():
+        torch.manual_seed(1)
         folder = FOLDER / name
         shutil.rmtree(folder, ignore_errors=True)
         model = seeded_model(case)

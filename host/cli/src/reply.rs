@@ -1,5 +1,6 @@
 //! Generates a reply: the sampling flags, the loop, and the lines that report on it.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -24,18 +25,6 @@ pub struct ReplyArgs {
     /// Makes the draws repeatable [default: random]
     #[arg(long, value_name = "S")]
     seed: Option<u64>,
-}
-
-impl ReplyArgs {
-    pub fn sampler(&self) -> Sampler {
-        let seed = self.seed.unwrap_or_else(|| fastrand::u64(..));
-        Sampler::new(Sampling {
-            temperature: self.temp,
-            top_k: self.top_k,
-            top_p: self.top_p,
-            seed,
-        })
-    }
 }
 
 fn parse_temperature(text: &str) -> Result<f32> {
@@ -92,25 +81,34 @@ impl Rate {
 
 /// What generates replies, for one prompt or a conversation.
 pub struct Generator<'a> {
-    pub context: Context,
-    pub tokenizer: &'a Tokenizer,
-    pub sampler: Sampler,
-    pub max_tokens: usize,
+    context: Context,
+    tokenizer: &'a Tokenizer,
+    sampler: Sampler,
+    max_tokens: usize,
 }
 
-impl Generator<'_> {
-    /// Replies to `prompt`, feeding only what the cache does not hold yet. `show` gets each piece of
-    /// text, and says whether to go on.
+impl<'a> Generator<'a> {
+    pub fn new(context: Context, tokenizer: &'a Tokenizer, args: &ReplyArgs) -> Self {
+        let ReplyArgs { max_tokens, temp, top_k, top_p, seed } = *args;
+        let seed = seed.unwrap_or_else(|| fastrand::u64(..));
+        let sampler = Sampler::new(Sampling { temperature: temp, top_k, top_p, seed });
+        Self { context, tokenizer, sampler, max_tokens }
+    }
+
+    /// Replies to `prompt`, feeding only what the cache does not hold yet. If it `streams`, the text
+    /// goes to standard output as it comes.
     pub fn reply(
         &mut self,
         prompt: &[u32],
-        mut show: impl FnMut(&str) -> Result<bool>,
+        streams: bool,
+        interrupted: &AtomicBool,
     ) -> Result<Reply> {
+        let show = |piece: &str| if streams { output::stream(piece) } else { Ok(()) };
         let (prefill, decode) = Default::default();
         let mut reply =
             Reply { tokens: Vec::new(), text: String::new(), stop: Stop::Length, prefill, decode };
         let mut stream = self.tokenizer.stream(prompt)?;
-        let fresh = &prompt[self.context.keep_prefix(0, prompt)..];
+        let fresh = &prompt[self.context.keep_prefix(0, prompt)?..];
         while reply.tokens.len() < self.max_tokens {
             let next = reply.tokens.last().map_or(fresh, std::slice::from_ref);
             self.context.prepare(next.len(), |_| ())?;
@@ -126,7 +124,8 @@ impl Generator<'_> {
             }
             let piece = stream.push(token)?;
             reply.text += &piece;
-            if !show(&piece)? {
+            show(&piece)?;
+            if interrupted.load(Ordering::Relaxed) {
                 reply.stop = Stop::Interrupted;
                 break;
             }
@@ -138,7 +137,7 @@ impl Generator<'_> {
             }
         }
         let rest = stream.finish()?;
-        show(&rest)?;
+        show(&format!("{rest}\n"))?;
         reply.text += &rest;
         Ok(reply)
     }

@@ -11,7 +11,7 @@ use opdock::{DType, Graph, Plan, Progress, Session, Value, Workspace};
 
 use crate::error::{Error, Result};
 use crate::model::{Model, StepBuilder, StepGraph};
-use crate::net::{Bucket, Cache, Input};
+use crate::net::{Bucket, Cache, Input, Placed};
 
 /// The sizes of a [`Context`].
 #[derive(Clone, Copy, Debug)]
@@ -72,8 +72,8 @@ pub struct Context {
     vocabulary: usize,
     /// The tokens in each sequence's cache.
     sequences: Vec<Vec<u32>>,
-    /// The current step's entries, each with its position; one of its inputs; and its result.
-    pending: Vec<(Entry, usize)>,
+    /// The current step's tokens, one of its inputs, and its result.
+    pending: Vec<Placed>,
     staging: Vec<i32>,
     logits: Vec<f32>,
 }
@@ -92,6 +92,12 @@ impl Context {
         if batch == 0 || !(1..=MAX_SEQUENCES).contains(&sequences) {
             return Err(Error::Invalid(format!(
                 "a context needs a batch above 0, and 1 to {MAX_SEQUENCES} sequences"
+            )));
+        }
+        if sequences > 1 && model.is_recurrent() {
+            return Err(Error::Invalid(format!(
+                "{} runs one sequence at a time",
+                model.architecture()
             )));
         }
         let rows = length.saturating_mul(sequences);
@@ -121,8 +127,12 @@ impl Context {
         let mut builder =
             StepBuilder::new(model, Cache { length, rows, dtypes: kv_types, layers: Vec::new() });
         let batch = batch.min(rows);
-        // The first plan decides where the weights live, so it must be the one that needs most room.
         let largest = builder.build(Bucket { tokens: batch, one_row: !all_logits && batch > 1 })?;
+        // The first plan decides where the weights live. Decoding runs most, so it chooses, in the
+        // room that the largest step leaves.
+        let decode = builder.build(Bucket { tokens: 1, one_row: false })?;
+        workspace.reserve(&largest.graph, [largest.logits])?;
+        let _first = workspace.plan(&decode.graph, [decode.logits])?;
         let placement = workspace.plan(&largest.graph, [largest.logits])?;
         let vocabulary = largest.graph.ty(largest.logits)?.row_len();
         let (steps, pending, staging, logits) = Default::default();
@@ -166,11 +176,27 @@ impl Context {
         self.sequences.get(sequence).map_or(&[], Vec::as_slice)
     }
 
-    /// Forgets all but the first `len` tokens of a sequence.
-    pub fn truncate(&mut self, sequence: usize, len: usize) {
-        if let Some(tokens) = self.sequences.get_mut(sequence) {
-            tokens.truncate(len);
+    /// Forgets all but the first `len` tokens of a sequence. A recurrent model cannot step back, so
+    /// it starts again and is fed those tokens.
+    pub fn truncate(&mut self, sequence: usize, len: usize) -> Result<()> {
+        let Some(tokens) = self.sequences.get_mut(sequence).filter(|tokens| tokens.len() > len)
+        else {
+            return Ok(());
+        };
+        tokens.truncate(len);
+        if self.builder.model.is_recurrent() {
+            let kept = std::mem::take(tokens);
+            self.builder
+                .cache
+                .layers
+                .iter()
+                .flatten()
+                .try_for_each(|state| self.workspace.reset(state))?;
+            if !kept.is_empty() {
+                self.feed(sequence, &kept)?;
+            }
         }
+        Ok(())
     }
 
     /// The graph and plan of the step that feeds `tokens` tokens, at most a batch, and gives the last one's logits.
@@ -205,12 +231,12 @@ impl Context {
 
     /// Keeps what a sequence shares with the start of `tokens`, and gives its length: the rest is
     /// left to feed. That includes the last token, whose logits are not cached.
-    pub fn keep_prefix(&mut self, sequence: usize, tokens: &[u32]) -> usize {
+    pub fn keep_prefix(&mut self, sequence: usize, tokens: &[u32]) -> Result<usize> {
         let shared =
             self.tokens(sequence).iter().zip(tokens).take_while(|(old, new)| old == new).count();
         let kept = shared.min(tokens.len().saturating_sub(1));
-        self.truncate(sequence, kept);
-        kept
+        self.truncate(sequence, kept)?;
+        Ok(kept)
     }
 
     /// Appends up to a batch of tokens, of any sequences, in one step. Gives the logits after each,
@@ -257,8 +283,8 @@ impl Context {
         let result = entries.try_for_each(|entry| self.append(entry));
         let result = result.and_then(|()| self.execute(self.bucket(self.pending.len(), last_only)));
         if result.is_err() {
-            for (entry, position) in &self.pending {
-                self.sequences[entry.sequence].truncate(*position);
+            for placed in &self.pending {
+                self.sequences[placed.sequence].truncate(placed.position);
             }
         }
         result
@@ -276,7 +302,8 @@ impl Context {
         let position = self.sequences[sequence].len();
         self.check_room(position + 1)?;
         self.sequences[sequence].push(token);
-        self.pending.push((entry, position));
+        let slot = sequence * self.length() + position;
+        self.pending.push(Placed { token, sequence, position, slot });
         Ok(())
     }
 
@@ -297,7 +324,7 @@ impl Context {
         let step = self.steps.get_mut(&bucket).expect("it was just compiled");
         let mut run = step.session.start();
         for &(input, value) in &step.inputs {
-            fill(&mut self.staging, input, &self.pending, bucket.tokens, self.builder.cache.length);
+            input.fill(&mut self.staging, &self.pending, bucket);
             run.write(value, &self.staging)?;
         }
         run.execute()?;
@@ -310,41 +337,6 @@ impl Context {
 /// padding is under a fifth of a step.
 fn round_up(tokens: usize) -> usize {
     tokens.next_multiple_of((tokens.next_power_of_two() / 8).max(1))
-}
-
-/// Sets `values` to an input of a step with `tokens` tokens, whose sequences each have `length` rows.
-fn fill(
-    values: &mut Vec<i32>,
-    input: Input,
-    entries: &[(Entry, usize)],
-    tokens: usize,
-    length: usize,
-) {
-    values.clear();
-    let slot = |&(entry, position): &(Entry, usize)| (entry.sequence * length + position) as i32;
-    let (len, padding) = match input {
-        Input::Tokens => {
-            values.extend(entries.iter().map(|(entry, _)| entry.token as i32));
-            (tokens, 0)
-        }
-        Input::Positions => {
-            values.extend(entries.iter().map(|&(_, position)| position as i32));
-            (tokens, 0)
-        }
-        Input::Slots => {
-            values.extend(entries.iter().map(slot));
-            (tokens, -1)
-        }
-        Input::Ranges { window } => {
-            for entry in entries {
-                let (end, seen) = (slot(entry) + 1, window.min(entry.1 + 1));
-                values.extend([end - seen as i32, end]);
-            }
-            (2 * tokens, 0)
-        }
-        Input::Row => (1, entries.len() as i32 - 1),
-    };
-    values.resize(len, padding);
 }
 
 #[cfg(test)]

@@ -43,6 +43,11 @@ impl Model {
         &self.config
     }
 
+    /// Whether some layers fold the past into one state, and keep no row for each token.
+    pub(crate) fn is_recurrent(&self) -> bool {
+        self.config.delta_net.is_some()
+    }
+
     /// Places the model and a cache on the workspace's devices. Nothing is allocated yet.
     pub fn context(&self, workspace: Workspace, options: ContextOptions) -> Result<Context> {
         Context::new(self, workspace, options)
@@ -58,7 +63,7 @@ pub(crate) struct StepGraph {
 
 /// Builds steps of any size over one set of weights and one cache.
 pub(crate) struct StepBuilder {
-    model: Model,
+    pub(crate) model: Model,
     weights: Weights,
     pub(crate) cache: Cache,
 }

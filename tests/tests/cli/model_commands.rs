@@ -1,7 +1,7 @@
 //! The commands that take a model, on a tiny one whose tokens are bytes.
 
 use opdock_tests::gguf::Gguf;
-use opdock_tests::{Opdock, opdock};
+use opdock_tests::{Opdock, has_vulkan, opdock};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -146,4 +146,37 @@ fn a_model_that_knows_nothing_is_as_perplexed_as_its_vocabulary_is_large() {
     let result = tiny.command("perplexity text.txt --context 32 --batch 4").json();
     assert_eq!(result["tokens"], 2 * 15);
     assert!((result["perplexity"].as_f64().unwrap() - 259.0).abs() < 1e-6);
+}
+
+#[test]
+fn chat_feeds_only_the_new_turn_and_replies_as_run_does() {
+    let tiny = Tiny::new();
+    let outcome = tiny.command("chat -n 1 --json").stdin("hello there\n\nagain\n").succeeds();
+    let messages = &outcome.json()["messages"];
+    assert_eq!(column(messages, "role"), ["user", "assistant", "user", "assistant"]);
+    assert_eq!(messages[1]["content"], tiny.command("run -n 1").arg("hello there").json()["text"]);
+    // Each turn is as long as its own template: the first one's 28 tokens are not fed again.
+    let fed = outcome
+        .stderr
+        .lines()
+        .filter_map(|line| line.strip_prefix("prompt: ")?.split(' ').next()?.parse().ok());
+    assert!(matches!(fed.collect::<Vec<usize>>()[..], [28, ..=27]), "{}", outcome.stderr);
+}
+
+#[test]
+fn a_split_says_which_device_took_which_part() {
+    if has_vulkan() {
+        let tiny = Tiny::new();
+        let mut command =
+            opdock("run hi -n 1 --device cpu,vulkan --prefer vulkan --memory-limit vulkan=300KiB");
+        command = command.flag("-m", tiny.0.path().join("tiny.gguf"));
+        let notes = command.succeeds().stderr;
+        let parts = |device: &str| {
+            notes.lines().find_map(|line| line.strip_prefix(device)).unwrap_or_default()
+        };
+        assert!(
+            parts("vulkan:0 runs ").contains("layer") && parts("cpu:0 runs ").contains("layer"),
+            "{notes}"
+        );
+    }
 }

@@ -5,7 +5,8 @@ use opdock_tests::{has_vulkan, repository_path};
 
 use crate::{CPU, VULKAN, assert_close, logits};
 
-const MODELS: [&str; 7] = ["llama3", "mistral", "qwen2", "qwen3", "qwen3moe", "gemma3", "gpt2"];
+const MODELS: [&str; 9] =
+    ["llama3", "mistral", "qwen2", "qwen3", "qwen3moe", "qwen35", "gemma3", "gpt-oss", "gpt2"];
 
 fn match_transformers(device: &str) {
     for name in MODELS {
@@ -18,7 +19,8 @@ fn match_transformers(device: &str) {
         // A GGUF file cannot say that a Llama has a window.
         let gguf = (name != "mistral").then(|| (folder.join("model.gguf"), 1e-3));
         for (model, share) in gguf.into_iter().chain([(folder, 0.1)]) {
-            for batch in [1, 512] {
+            // Eleven tokens are a padded step in the middle of the text.
+            for batch in [1, 11] {
                 let found =
                     logits(&model, &tokens, &format!("{device} --kv-type f32,f32 --batch {batch}"));
                 assert_close(

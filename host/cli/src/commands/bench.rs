@@ -74,16 +74,16 @@ fn time_model(args: &Args, global: &Global) -> Result<()> {
         })
     };
     let mut rate =
-        |work: &dyn Fn(&mut Context, usize) -> Result<()>, warm_up, count| -> Result<Option<f64>> {
+        |work: &dyn Fn(&mut Context, usize) -> Result<()>, warm_up, count| -> Result<_> {
             let mut from_depth = |count| {
-                (0..sequences).for_each(|sequence| context.truncate(sequence, depth));
-                work(&mut context, count)
+                (0..sequences).try_for_each(|sequence| context.truncate(sequence, depth))?;
+                seconds(|| work(&mut context, count))
             };
             if count == 0 {
                 return Ok(None);
             }
             from_depth(warm_up)?;
-            Ok(Some(count as f64 / median_seconds(args.runs, || from_depth(count))?))
+            Ok(Some(count as f64 / median(args.runs, || from_depth(count))?))
         };
     let prefill_tps = rate(&prefill, prompt, prompt)?;
     let decode_tps =
@@ -110,12 +110,13 @@ fn time_graph(path: &Path, runs: NonZeroU32, global: &Global) -> Result<()> {
     let mut session = loaded.plan(global)?.compile()?;
     let mut run = session.start();
     loaded.write_inputs(&mut run)?;
-    let mut replay = || Ok(run.execute().and_then(|()| run.finish())?);
-    replay()?;
-    let replays =
-        (RUN_SECONDS / median_seconds(NonZeroU32::MIN, &mut replay)?).clamp(1.0, 1e6) as u32;
-    let seconds =
-        median_seconds(runs, || (0..replays).try_for_each(|_| replay()))? / f64::from(replays);
+    let mut each_of = |replays: u32| -> Result<f64> {
+        let replay = |_| run.execute().and_then(|()| run.finish());
+        Ok(seconds(|| Ok((0..replays).try_for_each(replay)?))? / f64::from(replays))
+    };
+    each_of(1)?;
+    let replays = (RUN_SECONDS / each_of(1)?).clamp(1.0, 1e6) as u32;
+    let seconds = median(runs, || each_of(replays))?;
     if global.json {
         Ok(output::json(&json!({ "seconds": seconds }))?)
     } else {
@@ -126,13 +127,14 @@ fn time_graph(path: &Path, runs: NonZeroU32, global: &Global) -> Result<()> {
     }
 }
 
-fn median_seconds(runs: NonZeroU32, mut work: impl FnMut() -> Result<()>) -> Result<f64> {
-    let mut seconds = Vec::new();
-    for _ in 0..runs.get() {
-        let start = Instant::now();
-        work()?;
-        seconds.push(start.elapsed().as_secs_f64());
-    }
-    seconds.sort_by(f64::total_cmp);
-    Ok(seconds[seconds.len() / 2].midpoint(seconds[(seconds.len() - 1) / 2]))
+fn seconds(work: impl FnOnce() -> Result<()>) -> Result<f64> {
+    let start = Instant::now();
+    work()?;
+    Ok(start.elapsed().as_secs_f64())
+}
+
+fn median(runs: NonZeroU32, mut measure: impl FnMut() -> Result<f64>) -> Result<f64> {
+    let mut values = (0..runs.get()).map(|_| measure()).collect::<Result<Vec<_>>>()?;
+    values.sort_by(f64::total_cmp);
+    Ok(values[values.len() / 2].midpoint(values[(values.len() - 1) / 2]))
 }

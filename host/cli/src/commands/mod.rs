@@ -1,6 +1,7 @@
 //! The commands, one to a file. Each has its `Args`, and a `run` that takes them.
 
 mod bench;
+mod chat;
 mod check;
 mod devices;
 mod exec;
@@ -18,6 +19,8 @@ use crate::global::Global;
 pub enum Command {
     /// Stream a model's reply to a prompt
     Run(run::Args),
+    /// Talk with a model; Ctrl-C stops a reply, and Ctrl-D ends the conversation
+    Chat(chat::Args),
     /// Write a model's logits for some tokens as a NumPy file
     Logits(logits::Args),
     /// Measure how well a model predicts a text
@@ -44,6 +47,7 @@ impl Command {
     pub fn run(self, global: &Global) -> anyhow::Result<()> {
         match self {
             Self::Run(args) => run::run(&args, global),
+            Self::Chat(args) => chat::run(&args, global),
             Self::Logits(args) => logits::run(&args, global),
             Self::Perplexity(args) => perplexity::run(&args, global),
             Self::Inspect(args) => inspect::run(&args, global),

@@ -45,7 +45,7 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
         // Where the model expects a start token, it takes the place of the window's first.
         let tokens = [&start, &tokens[start.len().min(window)..]].concat();
         let (unscored, rest) = tokens.split_at(window / 2);
-        context.truncate(0, 0);
+        context.truncate(0, 0)?;
         context.feed(0, unscored)?;
         let entries: Vec<_> =
             rest[..rest.len() - 1].iter().map(|&token| Entry { sequence: 0, token }).collect();

@@ -1,6 +1,7 @@
 //! `opdock run`: streams a model's reply to one prompt.
 
 use std::io::{self, IsTerminal};
+use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result, ensure};
 use opdock_models::{Message, Tokenizer};
@@ -48,14 +49,8 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
     let mut context = model.context(workspace, options)?;
     placement::load(&mut context, prompt.len())?;
 
-    let mut generator =
-        Generator { context, tokenizer: &tokenizer, sampler: args.reply.sampler(), max_tokens };
-    let reply = generator.reply(&prompt, |piece| {
-        if !global.json {
-            output::stream(piece)?;
-        }
-        Ok(true)
-    })?;
+    let mut generator = Generator::new(context, &tokenizer, &args.reply);
+    let reply = generator.reply(&prompt, !global.json, &AtomicBool::new(false))?;
     if global.json {
         output::json(&json!({
             "prompt_ids": prompt,
@@ -65,8 +60,6 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
             "prefill_tps": reply.prefill.per_second(),
             "decode_tps": reply.decode.per_second(),
         }))?;
-    } else {
-        output::line("")?;
     }
     reply.report();
     Ok(())

@@ -1,13 +1,15 @@
 //! Gemma 3's text model: a norm on both sides of each block, and a window in five layers of six.
 
 use opdock::ops::RopePairs;
-use opdock::{Graph, Value};
+use opdock::{Array, Graph, Value};
 
 use super::Architecture;
 use crate::config::{Config, Keys, Window};
 use crate::error::Result;
+use crate::files::StoredTensor;
 use crate::net::Net;
-use crate::weights::Layout;
+use crate::weights::convert::floats;
+use crate::weights::{Layout, Name};
 
 pub(super) const GEMMA3: Architecture = Architecture {
     name: "gemma3",
@@ -24,16 +26,20 @@ pub(super) const GEMMA3: Architecture = Architecture {
     gguf_pairs: RopePairs::Halves,
     layout: Layout {
         renames: &[
-            ("post_attention_norm", "post_attention_layernorm"),
             ("ffn_norm", "pre_feedforward_layernorm"),
             ("post_ffw_norm", "post_feedforward_layernorm"),
         ],
-        gain_offset: 1.0,
+        convert: gains_from_zero,
         ..Layout::LLAMA
     },
     configure,
     build,
 };
+
+/// A norm's stored gain is what is added to 1.
+pub(super) fn gains_from_zero(name: Name, tensor: &StoredTensor) -> Option<Result<Array>> {
+    name.part.ends_with("norm").then(|| floats(tensor, |gain| gain + 1.0))
+}
 
 fn configure(keys: &Keys, config: &mut Config) -> Result<()> {
     /// GGUF does not record the attention's scale, which is unusual only in the model of this depth.

@@ -1,13 +1,15 @@
 //! GPT-2: learned positions, layer norms, and one product for queries, keys and values.
 
-use opdock::Value;
 use opdock::ops::RopePairs;
+use opdock::{Array, Value};
 
 use super::Architecture;
 use crate::config::{Config, Keys};
 use crate::error::Result;
+use crate::files::StoredTensor;
 use crate::net::Net;
-use crate::weights::Layout;
+use crate::weights::convert::{copied, transposed};
+use crate::weights::{Layout, Name};
 
 pub(super) const GPT2: Architecture = Architecture {
     name: "gpt2",
@@ -28,12 +30,16 @@ pub(super) const GPT2: Architecture = Architecture {
             ("ffn_up", "mlp.c_fc"),
             ("ffn_down", "mlp.c_proj"),
         ],
-        transposed: true,
-        ..Layout::LLAMA
+        convert,
     },
     configure,
     build,
 };
+
+/// The layers' matrices are `[inputs, outputs]`.
+fn convert(name: Name, tensor: &StoredTensor) -> Option<Result<Array>> {
+    (name.layer.is_some() && tensor.shape.len() == 2).then(|| copied(tensor).and_then(transposed))
+}
 
 fn configure(keys: &Keys, config: &mut Config) -> Result<()> {
     if keys.get("", &["scale_attn_by_inverse_layer_idx"])? == Some(true) {

@@ -6,7 +6,7 @@ use opdock::{Graph, Value};
 use super::Architecture;
 use crate::config::{Config, Keys, Window};
 use crate::error::Result;
-use crate::net::Net;
+use crate::net::{Glu, Net};
 use crate::weights::Layout;
 
 pub(super) const LLAMA: Architecture = Architecture {
@@ -39,6 +39,11 @@ fn configure(keys: &Keys, config: &mut Config) -> Result<()> {
 }
 
 fn build(net: &mut Net) -> Result<Value> {
+    build_with(net, "ffn_norm", Graph::swiglu)
+}
+
+/// Llama's graph, with this gain before each feed-forward and this GLU inside it.
+pub(super) fn build_with(net: &mut Net, ffn_norm: &'static str, glu: Glu) -> Result<Value> {
     let mut x = net.embed()?;
     while net.next_layer() {
         let h = net.rms_normalise("attn_norm", x)?;
@@ -47,8 +52,8 @@ fn build(net: &mut Net) -> Result<Value> {
         let h = net.attend(q, k, v)?;
         x = net.add_attention(x, h)?;
 
-        let h = net.rms_normalise("ffn_norm", x)?;
-        let h = net.gated_feed_forward(h, Graph::swiglu)?;
+        let h = net.rms_normalise(ffn_norm, x)?;
+        let h = net.gated_feed_forward(h, glu)?;
         x = net.graph.named("ffn_residual").add(h, x)?;
     }
     let x = net.rms_normalise("output_norm", x)?;

@@ -2,8 +2,10 @@
 
 mod gemma3;
 mod gpt2;
+mod gpt_oss;
 mod llama;
 mod qwen3;
+mod qwen35;
 
 use opdock::Value;
 use opdock::ops::RopePairs;
@@ -14,8 +16,16 @@ use crate::files::Checkpoint;
 use crate::net::Net;
 use crate::weights::Layout;
 
-const ARCHITECTURES: [&Architecture; 6] =
-    [&llama::LLAMA, &llama::QWEN2, &qwen3::QWEN3, &qwen3::QWEN3_MOE, &gemma3::GEMMA3, &gpt2::GPT2];
+const ARCHITECTURES: [&Architecture; 8] = [
+    &llama::LLAMA,
+    &llama::QWEN2,
+    &qwen3::QWEN3,
+    &qwen3::QWEN3_MOE,
+    &qwen35::QWEN35,
+    &gemma3::GEMMA3,
+    &gpt_oss::GPT_OSS,
+    &gpt2::GPT2,
+];
 
 /// A family of models.
 pub(crate) struct Architecture {

@@ -34,10 +34,7 @@ fn build(net: &mut Net) -> Result<Value> {
         x = net.add_attention(x, h)?;
 
         let h = net.rms_normalise("ffn_norm", x)?;
-        let h = match net.config.experts {
-            Some(experts) => net.mixture(h, experts)?,
-            None => net.gated_feed_forward(h, Graph::swiglu)?,
-        };
+        let h = net.gated_feed_forward(h, Graph::swiglu)?;
         x = net.graph.named("ffn_residual").add(h, x)?;
     }
     let x = net.rms_normalise("output_norm", x)?;

@@ -1,9 +1,11 @@
 //! A model's hyperparameters, read from GGUF metadata or from config.json into one form.
 
+mod layers;
 mod rope;
 
 use opdock::ops::RopePairs;
 
+pub(crate) use self::layers::{DeltaNet, Window};
 pub(crate) use self::rope::Rope;
 use crate::arch::Architecture;
 use crate::error::Result;
@@ -31,6 +33,7 @@ pub struct Config {
     pub(crate) rope: Rope,
     pub(crate) experts: Option<Experts>,
     pub(crate) window: Option<Window>,
+    pub(crate) delta_net: Option<DeltaNet>,
     /// Logits are squashed by tanh into this magnitude.
     pub(crate) logit_cap: Option<f32>,
 }
@@ -43,17 +46,6 @@ pub(crate) struct Experts {
     pub(crate) used: usize,
     /// Whether the weights of the visited ones are rescaled to sum to 1.
     pub(crate) normalised: bool,
-}
-
-/// Attention that sees only the latest tokens, in some layers or all.
-#[derive(Clone, Debug)]
-pub(crate) struct Window {
-    /// Keys that a query sees, its own included.
-    pub(crate) size: usize,
-    /// Whether a layer slides. The pattern repeats.
-    pub(crate) pattern: Vec<bool>,
-    /// The rope of the sliding layers.
-    pub(crate) rope: Rope,
 }
 
 /// No head is near this size; the bound keeps a damaged file from asking for a huge rope table.
@@ -109,6 +101,7 @@ impl Config {
             attention_scale: (head_size as f32).powf(-0.5),
             experts: Experts::read(&keys)?,
             window: None,
+            delta_net: None,
             logit_cap: keys
                 .get("final_logit_softcapping", &["final_logit_softcapping"])?
                 .filter(|&cap| cap > 0.0),
@@ -136,36 +129,6 @@ impl Experts {
             used,
             normalised: keys.get("", &["norm_topk_prob"])?.unwrap_or(true),
         }))
-    }
-}
-
-impl Window {
-    /// The window, if the model has one. Unless the settings list the layers, every `period`th
-    /// layer sees all keys; with no period, every layer slides.
-    pub(crate) fn read(keys: &Keys, rope: Rope, period: Option<usize>) -> Result<Option<Self>> {
-        const MAX_PERIOD: usize = 1 << 12;
-
-        let Some(size) =
-            keys.get("attention.sliding_window", &["sliding_window"])?.filter(|&size| size > 0)
-        else {
-            return Ok(None);
-        };
-        let listed =
-            keys.get::<Vec<String>>("", &["layer_types"])?.filter(|kinds| !kinds.is_empty());
-        let period =
-            keys.get("attention.sliding_window_pattern", &["sliding_window_pattern"])?.or(period);
-        let pattern = match (listed, period) {
-            (Some(kinds), _) => kinds.iter().map(|kind| kind == "sliding_attention").collect(),
-            (None, Some(period @ 1..=MAX_PERIOD)) => {
-                (1..=period).map(|layer| layer != period).collect()
-            }
-            (None, _) => vec![true],
-        };
-        Ok(Some(Self { size, pattern, rope }))
-    }
-
-    pub(crate) fn covers(&self, layer: usize) -> bool {
-        self.pattern[layer % self.pattern.len()]
     }
 }
 

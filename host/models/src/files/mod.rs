@@ -79,6 +79,11 @@ impl Checkpoint {
             ));
         }
         let settings = Settings::read(&config)?;
+        if let Some(method) = settings.get::<String>("quantization_config/quant_method")? {
+            return Err(settings.error(format!(
+                "its weights are quantised by {method:?}; use a GGUF file of the model"
+            )));
+        }
         Ok(Self {
             format: Format::Folder(path.to_owned()),
             settings,

@@ -1,44 +1,28 @@
 //! The pieces that architectures are made of, added to the graph of one step.
 
 mod attention;
-mod experts;
+mod delta_net;
+mod feed_forward;
+mod input;
 
 use opdock::{DType, Graph, State, Value};
 
-use crate::config::Config;
+pub(crate) use self::input::{Bucket, Input, Placed};
+use crate::config::{Config, DeltaNet};
 use crate::error::{Error, Result};
 use crate::weights::{Name, Weights};
 
-/// The fixed sizes of one step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Bucket {
-    /// Tokens fed, padding included.
-    pub(crate) tokens: usize,
-    /// Logits are wanted for one token, which [`Input::Row`] picks, and not for all.
-    pub(crate) one_row: bool,
-}
+/// Joins the gate and the up projection of a feed-forward.
+pub(crate) type Glu = fn(&mut Graph, Value, Value) -> opdock::Result<Value>;
 
-/// An i32 input of a step. `T` is the bucket's number of tokens.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Input {
-    /// `[T]`: the token ids.
-    Tokens,
-    /// `[T]`: each token's place in its sequence.
-    Positions,
-    /// `[T]`: the cache row that takes each token's key and value; −1 for padding.
-    Slots,
-    /// `[T, 2]`: the cache rows that each token sees, at most `window` of them.
-    Ranges { window: usize },
-    /// `[1]`: the token whose logits are wanted.
-    Row,
-}
-
-/// The keys and values of past tokens: for each layer, two tensors `[rows, kv_heads · head_size]`.
+/// What a model remembers of past tokens.
 pub(crate) struct Cache {
     /// Tokens in one sequence, and in all of them.
     pub(crate) length: usize,
     pub(crate) rows: usize,
     pub(crate) dtypes: [DType; 2],
+    /// For attention, the keys and the values, each `[rows, kv_heads · head_size]`. For a delta net,
+    /// its convolution's last inputs and its state.
     pub(crate) layers: Vec<[State; 2]>,
 }
 
@@ -78,6 +62,11 @@ impl<'a> Net<'a> {
             .filter(|&layer| layer < self.config.layers);
         self.graph.set_scope(&self.layer.map(|layer| format!("blk.{layer}")).unwrap_or_default());
         self.layer.is_some()
+    }
+
+    /// The sizes of the current layer's delta net, if it has one in place of attention.
+    pub(crate) fn delta_net_sizes(&self) -> Option<&'a DeltaNet> {
+        self.config.delta_net.as_ref().filter(|sizes| sizes.layers.has(self.layer))
     }
 
     /// The tokens' embeddings, `[T, width]`.
@@ -125,18 +114,6 @@ impl<'a> Net<'a> {
         self.add_bias(part, y)
     }
 
-    /// down(glu(gate(x), up(x))).
-    pub(crate) fn gated_feed_forward(
-        &mut self,
-        x: Value,
-        glu: fn(&mut Graph, Value, Value) -> opdock::Result<Value>,
-    ) -> Result<Value> {
-        let gate = self.linear("ffn_gate", x, None)?;
-        let up = self.linear("ffn_up", x, Some(self.row_len(gate)))?;
-        let hidden = glu(self.graph.named("ffn_glu"), gate, up)?;
-        self.linear("ffn_down", hidden, Some(self.config.width))
-    }
-
     /// The product with the output matrix, or with the embeddings where the two are tied.
     pub(crate) fn logits(&mut self, x: Value) -> Result<Value> {
         let embeddings = self.weight("token_embd", &[None, Some(self.config.width)])?;
@@ -178,6 +155,29 @@ impl<'a> Net<'a> {
         Ok(self.graph.constant(&name.to_string(), constant))
     }
 
+    /// The current layer's two states. They are made on first use, so that a layer count from a
+    /// damaged file is never trusted for a size.
+    fn layer_state(&mut self, states: [(&str, DType, &[usize]); 2]) -> Result<[Value; 2]> {
+        let layer = self.layer.unwrap_or_default();
+        if layer == self.cache.layers.len() {
+            let [first, second] = states.map(|(_, dtype, shape)| State::zeros(dtype, shape));
+            self.cache.layers.push([first?, second?]);
+        }
+        let name = |index: usize| format!("blk.{layer}.{}", states[index].0);
+        Ok([0, 1].map(|index| self.graph.state(&name(index), &self.cache.layers[layer][index])))
+    }
+
+    /// `[T, …]` as `[T, heads, size]`.
+    fn split_heads(&mut self, x: Value, size: usize) -> Result<Value> {
+        let rows = self.shape(x)[0] as i64;
+        Ok(self.graph.reshape(x, vec![rows, -1, size as i64])?)
+    }
+
+    /// `[T, …]` as `[T, all its values]`.
+    fn join_heads(&mut self, x: Value) -> Result<Value> {
+        Ok(self.graph.reshape(x, vec![self.bucket.tokens as i64, -1])?)
+    }
+
     fn shape(&self, x: Value) -> &[usize] {
         &self.graph.ty(x).expect("every value here is of this graph").shape
     }
@@ -190,15 +190,7 @@ impl<'a> Net<'a> {
         if let Some(&(_, value)) = self.inputs.iter().find(|(other, _)| *other == input) {
             return value;
         }
-        let tokens = self.bucket.tokens;
-        let (name, shape) = match input {
-            Input::Tokens => ("tokens", vec![tokens]),
-            Input::Positions => ("positions", vec![tokens]),
-            Input::Slots => ("slots", vec![tokens]),
-            Input::Ranges { window: usize::MAX } => ("ranges", vec![tokens, 2]),
-            Input::Ranges { .. } => ("window_ranges", vec![tokens, 2]),
-            Input::Row => ("row", vec![1]),
-        };
+        let (name, shape) = input.describe(self.bucket);
         let value = self.graph.input(name, DType::I32, shape);
         self.inputs.push((input, value));
         value

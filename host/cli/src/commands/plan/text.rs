@@ -9,7 +9,7 @@ use crate::placement::{layer_of, layers};
 type Row = [String; 5];
 
 pub fn write(plan: &Plan, by_layer: bool) -> Result<()> {
-    let mut rows = vec![["node", "op", "device", "fusion", "reason"].map(String::from)];
+    let mut rows = vec![["node", "op", "device", "reason", "fusion"].map(String::from)];
     if by_layer {
         rows.extend(layer_rows(plan));
     } else {
@@ -32,7 +32,7 @@ pub fn write(plan: &Plan, by_layer: bool) -> Result<()> {
 
 /// A node's row, with a layer's `scope` left out of its names.
 fn row(node: &PlannedNode, scope: &str) -> Row {
-    [&node.name, &node.op, &node.device, &node.fusion, &node.reason]
+    [&node.name, &node.op, &node.device, &node.reason, &node.fusion]
         .map(|cell| cell.replace(scope, ""))
 }
 

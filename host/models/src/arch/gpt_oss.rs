@@ -1,0 +1,73 @@
+//! gpt-oss: attention sinks, a window in every other layer, and experts with biases and a clamped GLU.
+
+use opdock::ops::RopePairs;
+use opdock::{Array, Graph, Op, Unary, Value};
+
+use super::Architecture;
+use crate::config::{Config, Keys, Window};
+use crate::error::Result;
+use crate::files::StoredTensor;
+use crate::net::Net;
+use crate::weights::convert::{columns, copied, floats, transposed};
+use crate::weights::{Layout, Name};
+
+pub(super) const GPT_OSS: Architecture = Architecture {
+    name: "gpt-oss",
+    model_types: &["gpt_oss"],
+    activations: &["silu"],
+    defaults: &[("head_dim", 64.0), ("rope_theta", 150_000.0), ("rms_norm_eps", 1e-5)],
+    gguf_pairs: RopePairs::Halves,
+    layout: Layout {
+        renames: &[
+            ("attn_sinks.weight", "self_attn.sinks"),
+            ("ffn_gate_inp", "mlp.router"),
+            ("ffn_gate_exps.weight", "mlp.experts.gate_up_proj"),
+            ("ffn_gate_exps.bias", "mlp.experts.gate_up_proj_bias"),
+            ("ffn_up_exps.weight", "mlp.experts.gate_up_proj"),
+            ("ffn_up_exps.bias", "mlp.experts.gate_up_proj_bias"),
+            ("ffn_down_exps.weight", "mlp.experts.down_proj"),
+            ("ffn_down_exps.bias", "mlp.experts.down_proj_bias"),
+        ],
+        convert,
+        ..Layout::LLAMA
+    },
+    configure,
+    build,
+};
+
+/// The experts' matrices are `[inputs, outputs]`, and the gate's outputs alternate with up's.
+fn convert(name: Name, tensor: &StoredTensor) -> Option<Result<Array>> {
+    let (first, step) = match name.part {
+        "ffn_gate_exps" => (0, 2),
+        "ffn_up_exps" => (1, 2),
+        "ffn_down_exps" => (0, 1),
+        _ => return None,
+    };
+    let ours = |whole| columns(whole, first, step);
+    Some(match name.kind {
+        "bias" => floats(tensor, |value| value).and_then(ours),
+        _ => copied(tensor).and_then(ours).and_then(transposed),
+    })
+}
+
+fn configure(keys: &Keys, config: &mut Config) -> Result<()> {
+    config.window = Window::read(keys, config.rope.clone(), Some(2))?;
+    Ok(())
+}
+
+/// gelu_quick(gate)·(up + 1), each of them clamped first.
+fn clamped_glu(graph: &mut Graph, gate: Value, up: Value) -> opdock::Result<Value> {
+    const LIMIT: f32 = 7.0;
+
+    let gate = graph.named("ffn_gate.clamp").clamp(gate, f32::NEG_INFINITY, LIMIT)?;
+    let gate = graph.named("ffn_gate.gelu").gelu_quick(gate)?;
+    let up = graph.named("ffn_up.clamp").clamp(up, -LIMIT, LIMIT)?;
+    let up = graph
+        .named("ffn_up.shift")
+        .op(Op::Unary { f: Unary::Scale { scale: 1.0, bias: 1.0 }, x: up })?;
+    graph.named("ffn_glu").mul(gate, up)
+}
+
+fn build(net: &mut Net) -> Result<Value> {
+    super::llama::build_with(net, "post_attention_norm", clamped_glu)
+}

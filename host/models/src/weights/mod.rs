@@ -1,0 +1,129 @@
+//! Finds a checkpoint's tensors by their GGUF names, in either format, and makes them constants.
+//!
+//! Matrices stay in the mapped file. Gains and biases become f32, which every plugin fuses.
+
+pub(crate) mod convert;
+mod names;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use opdock::{Array, Constant, TensorType};
+
+pub(crate) use self::names::Name;
+use crate::error::{Error, Result};
+use crate::files::{Checkpoint, StoredTensor};
+
+/// How an architecture's safetensors differ from its GGUF tensors.
+pub(crate) struct Layout {
+    /// What stands for `blk`.
+    pub(crate) layers: &'static str,
+    /// GGUF names with their names in transformers, where those are not the usual ones. An entry is
+    /// for a part, whatever its kind, or for a whole `part.kind`.
+    pub(crate) renames: &'static [(&'static str, &'static str)],
+    /// A tensor's values as GGUF would hold them, if they differ.
+    pub(crate) convert: fn(Name, &StoredTensor) -> Option<Result<Array>>,
+}
+
+impl Layout {
+    pub(crate) const LLAMA: Self = Self { layers: "layers", renames: &[], convert: |_, _| None };
+}
+
+/// One constant for each tensor, so that all of a model's plans share one copy of it.
+pub(crate) struct Weights {
+    checkpoint: Arc<Checkpoint>,
+    /// `None` for a GGUF file.
+    layout: Option<&'static Layout>,
+    constants: HashMap<Name, Constant>,
+}
+
+impl Weights {
+    pub(crate) fn new(checkpoint: Arc<Checkpoint>, layout: &'static Layout) -> Self {
+        let layout = (!checkpoint.is_gguf()).then_some(layout);
+        Self { checkpoint, layout, constants: HashMap::new() }
+    }
+
+    pub(crate) fn has(&self, name: Name) -> bool {
+        self.find(&self.stored_name(name)).is_some()
+    }
+
+    /// The tensor, which must have these extents where they are given.
+    pub(crate) fn get(&mut self, name: Name, shape: &[Option<usize>]) -> Result<Constant> {
+        if let Some(constant) = self.constants.get(&name) {
+            return Ok(constant.clone());
+        }
+        let stored_name = self.stored_name(name);
+        let constant = match shape {
+            [Some(experts), ..] if stored_name.contains('*') => {
+                self.stack(&stored_name, *experts)?
+            }
+            _ => self
+                .load(name, self.require(&stored_name)?)
+                .map_err(|cause| self.error(&stored_name, format!("cannot be used: {cause}")))?,
+        };
+        let found = &constant.shape;
+        let fits = |(found, wanted): (&usize, &Option<usize>)| {
+            *found > 0 && wanted.is_none_or(|wanted| wanted == *found)
+        };
+        if found.len() != shape.len() || !found.iter().zip(shape).all(fits) {
+            let wanted: Vec<_> =
+                shape.iter().map(|extent| extent.map_or("any".into(), |n| n.to_string())).collect();
+            let wanted = wanted.join(", ");
+            return Err(self.error(
+                &stored_name,
+                format!("is {found:?}, but the model's settings need [{wanted}]"),
+            ));
+        }
+        self.constants.insert(name, constant.clone());
+        Ok(constant)
+    }
+
+    fn stored_name(&self, name: Name) -> String {
+        self.layout
+            .and_then(|layout| name.in_transformers(layout))
+            .unwrap_or_else(|| name.to_string())
+    }
+
+    fn find(&self, stored_name: &str) -> Option<&StoredTensor> {
+        names::PREFIXES
+            .iter()
+            .find_map(|prefix| self.checkpoint.tensors().get(&format!("{prefix}{stored_name}")))
+    }
+
+    fn require(&self, stored_name: &str) -> Result<&StoredTensor> {
+        self.find(stored_name).ok_or_else(|| self.error(stored_name, "is missing".into()))
+    }
+
+    fn load(&self, name: Name, tensor: &StoredTensor) -> Result<Constant> {
+        let StoredTensor { dtype, ref shape, ref file, offset, .. } = *tensor;
+        Ok(match self.layout.and_then(|layout| (layout.convert)(name, tensor)) {
+            Some(converted) => converted?.into(),
+            None if shape.len() == 1 || name.kind == "bias" => {
+                convert::floats(tensor, |value| value)?.into()
+            }
+            None => Constant::mapped(dtype, shape.clone(), Arc::clone(file), offset)?,
+        })
+    }
+
+    /// Copies the experts' matrices, which safetensors keep apart, into one tensor.
+    fn stack(&self, pattern: &str, experts: usize) -> Result<Constant> {
+        let expert = |index: usize| self.require(&pattern.replace('*', &index.to_string()));
+        let parts = (0..experts).map(expert).collect::<Result<Vec<_>>>()?;
+        let first = expert(0)?;
+        if parts.iter().any(|part| (part.dtype, &part.shape) != (first.dtype, &first.shape)) {
+            return Err(
+                self.error(pattern, "differs in type or shape from one expert to another".into())
+            );
+        }
+        let ty = TensorType::new(first.dtype, [&[experts], &first.shape[..]].concat());
+        Ok(Array::from_bytes(
+            ty,
+            parts.iter().map(|part| part.bytes()).collect::<Vec<_>>().concat(),
+        )?
+        .into())
+    }
+
+    fn error(&self, stored_name: &str, fault: String) -> Error {
+        Error::file(self.checkpoint.path(), format!("tensor {stored_name} {fault}"))
+    }
+}
