@@ -22,14 +22,17 @@ const uint ADD = 0, SUB = 1, MUL = 2, DIV = 3, MAXIMUM = 4, SWIGLU = 5, GEGLU = 
 #define NARROW_RESULTS (A != F32 && FUNCTION != EXP)
 #include "activations.glsl"
 
-float bounded(float x, float low, float high) {
-    return isnan(x) ? x : min(max(x, low), high);
-}
+float hardsigmoid(float x) { return isnan(x) ? x : clamp((x + 3) * (1.0 / 6), 0, 1); }
 
-float hardsigmoid(float x) { return bounded((x + 3) * (1.0 / 6), 0, 1); }
-
-// By its bits, since a device may compare subnormals as zeros.
+// A device may take subnormals for zeros, so these go by the bits.
+bool is_subnormal(float x) { return magnitude_bits(x) - 1 < 0x7fffffu; }
 float sign_of(float x) { return isnan(x) ? x : magnitude_bits(x) == 0 ? 0.0 : with_sign(1, x); }
+float unflushed(float x) { return is_subnormal(x) ? with_sign(0.5, x) : x; }
+
+float square_root(float x) {
+    if (unflushed(x) < 0) return NAN;
+    return is_subnormal(x) ? sqrt(float(2 * magnitude_bits(x))) * power_of_two(-75) : sqrt(x);
+}
 
 float unary(float x) {
     switch (FUNCTION) {
@@ -46,11 +49,11 @@ float unary(float x) {
     case EXP: return exp_of(x);
     case LOG: return log_of(x);
     case SQR: return x * x;
-    case SQRT: return x < 0 ? NAN : sqrt(x);
+    case SQRT: return square_root(x);
     case SIN: return cos_sin(x).y;
     case COS: return cos_sin(x).x;
-    case FLOOR: return floor(x);
-    case CEIL: return ceil(x);
+    case FLOOR: return floor(unflushed(x));
+    case CEIL: return ceil(unflushed(x));
     case ROUND: return round_away(x);
     case TRUNC: return trunc(x);
     case GELU: return gelu(x);
@@ -59,7 +62,7 @@ float unary(float x) {
     case HARDSIGMOID: return hardsigmoid(x);
     case HARDSWISH: return x * hardsigmoid(x);
     case LEAKY_RELU: return x > 0 ? x : p.attrs.x * x;
-    case CLAMP: return bounded(x, p.attrs.x, p.attrs.y);
+    case CLAMP: return smaller(larger(x, p.attrs.x), p.attrs.y);
     default: return x * p.attrs.x + p.attrs.y;  // SCALE
     }
 }

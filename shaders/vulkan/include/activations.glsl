@@ -4,7 +4,7 @@
 
 #include "math.glsl"
 
-float relu(float x) { return x < 0 ? 0.0 : x; }
+float relu(float x) { return floatBitsToInt(x) < 0 && !isnan(x) ? 0.0 : x; }
 
 float sigmoid(float x) { return 1 / (1 + exp_of(-x)); }
 

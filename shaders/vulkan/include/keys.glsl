@@ -13,10 +13,7 @@ uvec2 first_of(uvec2 a, uvec2 b) { return precedes(a, b) ? a : b; }
 
 // NaN is the largest value, and the two zeros are equal.
 uvec2 key_of(float value, uint index, bool descending) {
-    uint magnitude = magnitude_bits(value);
-    bool negative = floatBitsToInt(value) < 0;
-    uint rank = negative ? SIGN_BIT - magnitude : SIGN_BIT + magnitude;
-    if (magnitude > 0x7f800000u) rank = SIGN_BIT + 0x7fc00000u;
+    uint rank = SIGN_BIT + uint(magnitude_bits(value) > 0x7f800000u ? 0x7fc00000 : ordinal(value));
     return uvec2(descending ? ~rank : rank, index);
 }
 

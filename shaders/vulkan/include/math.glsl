@@ -28,9 +28,14 @@ float with_sign(float magnitude, float x) {
     return uintBitsToFloat(floatBitsToUint(magnitude) | floatBitsToUint(x) & SIGN_BIT);
 }
 
-// The larger, and NaN if either is.
-float larger(float a, float b) { return a > b || isnan(a) ? a : b; }
-float smaller(float a, float b) { return a < b || isnan(a) ? a : b; }
+// Orders as x does, also where the device takes subnormals for zeros.
+int ordinal(float x) {
+    return floatBitsToInt(x) < 0 ? -int(magnitude_bits(x)) : floatBitsToInt(x);
+}
+
+// These give NaN if either is, and b if they are equal.
+float larger(float a, float b) { return isnan(a) || !isnan(b) && ordinal(a) > ordinal(b) ? a : b; }
+float smaller(float a, float b) { return isnan(a) || !isnan(b) && ordinal(a) < ordinal(b) ? a : b; }
 
 float round_away(float x) {
     float whole = trunc(x);
