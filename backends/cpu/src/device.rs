@@ -172,7 +172,10 @@ impl PackWeights for CpuDevice {
         rows: &[u8],
     ) -> Result<()> {
         // SAFETY: the host made room as `choose` asked, and the step runs only here.
-        let step = unsafe { packed::pack(constant, buffer.at(constant.offset), first_row, rows) };
-        self.pool.run(&[step].into(), &|| false).map_err(|failure| explain(failure, &[]))
+        let pack =
+            unsafe { packed::Pack::new(constant, buffer.at(constant.offset), first_row, rows) };
+        let mut program = Program::trial(self.target);
+        program.push(pack);
+        self.pool.run(&program.steps.into(), &|| false).map_err(|failure| explain(failure, &[]))
     }
 }

@@ -20,8 +20,8 @@ pub struct Target {
 /// The steps of one node or fused group.
 pub struct Program<'a> {
     pub target: Target,
-    /// `None` in a trial, which only asks whether there is a kernel and what it needs. A trial's
-    /// steps are never run.
+    /// `None` in a trial, which only asks whether there is a kernel and what it needs. Steps
+    /// that hold a trial's views are never run.
     memory: Option<(&'a Buffers<Buffer>, Address)>,
     pub steps: Vec<Step>,
     /// Bytes that the [temporaries](Self::temporary) take.

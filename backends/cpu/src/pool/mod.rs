@@ -53,13 +53,6 @@ pub struct Step {
     pub ahead: Ahead,
 }
 
-impl Step {
-    /// A step with nothing to fetch ahead.
-    pub fn new(tasks: usize, body: Box<Body>) -> Self {
-        Self { tasks, body, ahead: Ahead::default() }
-    }
-}
-
 /// The tasks that are a thread's own.
 fn share(tasks: usize, thread: usize, threads: usize) -> Range<usize> {
     (tasks * thread).div_ceil(threads)..(tasks * (thread + 1)).div_ceil(threads)
@@ -325,7 +318,7 @@ mod tests {
             tasks.for_each(&task);
             Ok(())
         };
-        Step::new(tasks, Box::new(body))
+        Step { tasks, body: Box::new(body), ahead: Ahead::default() }
     }
 
     #[test]

@@ -5,6 +5,7 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 
 use super::{ByteDot, Floats, Ints, LANES, Simd};
+use crate::scratch::Line;
 
 /// Proof of AVX2, FMA and F16C, and of AVX-VNNI if `VNNI`.
 #[derive(Clone, Copy, Debug)]
@@ -77,6 +78,13 @@ macro_rules! level {
             fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
                 // SAFETY: `self` proves the features.
                 unsafe { $enabled(work) }
+            }
+
+            #[inline(always)]
+            unsafe fn stream(self, bytes: &[u8; 64], line: &mut Line) {
+                let halves: [__m256; 2] = cast(*bytes);
+                // SAFETY: `self` proves the features, a line is aligned, and the caller fences.
+                unsafe { both!(|h| _mm256_stream_ps(line.0[8 * h..].as_mut_ptr(), halves[h])) };
             }
 
             intrinsics! {

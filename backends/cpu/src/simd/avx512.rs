@@ -5,6 +5,7 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 
 use super::{ByteDot, Floats, Ints, LANES, Simd};
+use crate::scratch::Line;
 
 /// Proof of AVX-512 F, BW, DQ, VL and VNNI.
 #[derive(Clone, Copy, Debug)]
@@ -43,6 +44,12 @@ impl Simd for Avx512 {
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
         // SAFETY: `self` proves the features.
         unsafe { enabled(work) }
+    }
+
+    #[inline(always)]
+    unsafe fn stream(self, bytes: &[u8; 64], line: &mut Line) {
+        // SAFETY: `self` proves the features, a line is aligned, and the caller fences.
+        unsafe { _mm512_stream_ps(line.0.as_mut_ptr(), cast(*bytes)) }
     }
 
     intrinsics! {

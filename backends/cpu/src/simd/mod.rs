@@ -10,6 +10,8 @@
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 
+use crate::scratch::Line;
+
 /// Implements operators for a vector type. Each body runs the level's intrinsics.
 macro_rules! operators {
     ($vector:ty: $($trait:ident $method:ident($a:ident, $b:ident: $other:ty) $body:expr;)*) => {$(
@@ -95,6 +97,15 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn load_u8(self, bytes: &[u8; LANES]) -> Self::I;
     /// Widens `f16` values.
     fn load_f16(self, bytes: &[u8; 2 * LANES]) -> Self::F;
+
+    /// Stores a line past the caches, where the level can.
+    ///
+    /// # Safety
+    /// On x86, this thread runs a store fence before anything accesses the line again.
+    #[inline(always)]
+    unsafe fn stream(self, bytes: &[u8; 4 * LANES], line: &mut Line) {
+        *line = bytemuck::cast(*bytes);
+    }
 
     /// Zero in every lane.
     #[inline(always)]
@@ -269,17 +280,21 @@ pub fn transpose<F: Floats>(mut rows: [F; LANES]) -> [F; LANES] {
 
 /// Asks for the line at `address`, which need not be valid, in the second-level cache. That ties
 /// up the first level's few fill buffers for less time than fetching all the way would.
+///
+/// It is assembly because the compiler moves the intrinsic: it gathers a loop's prefetches into
+/// one burst, which costs a quarter of the bandwidth.
 #[inline(always)]
 pub fn prefetch(address: *const u8) {
+    let address = address.addr();
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    // SAFETY: a prefetch never faults and changes no state.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+        std::arch::asm!("prefetcht1 [{}]", in(reg) address, options(nostack, nomem, preserves_flags));
     }
     #[cfg(target_arch = "aarch64")]
     // SAFETY: a prefetch never faults and changes no state.
     unsafe {
-        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address.addr(), options(nostack, nomem));
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, nomem, preserves_flags));
     }
     let _ = address;
 }

@@ -11,11 +11,11 @@ use opdock_sdk::DType;
 
 use super::conv::Patches;
 use super::weights::{
-    CHUNK_LINES, Encoding, PANELS, Panels, STRIP, Strip, Sums, TILE, Tiling, Weights, keep,
+    CHUNK_LINES, Encoding, PANELS, Panels, STRIP, Strip, Sums, TILE, Tile, Tiling, Weights,
     prefetch_after,
 };
 use crate::scratch::Line;
-use crate::simd::{Element, Floats, LANES, Simd, transpose};
+use crate::simd::{Element, Floats, LANES, Simd, prefetch_range, transpose};
 use crate::view::{MAX_BLOCK, View};
 
 /// Values along k in a chunk. Summing each chunk apart also bounds the rounding error.
@@ -93,36 +93,25 @@ impl<S: Simd> Weights for Float<S> {
         }
     }
 
-    fn tile(
-        &self,
-        chunk: &[Line],
-        panels: usize,
-        xs: &[&[f32]; TILE],
-        sums: &mut [Sums; TILE],
-        add: bool,
-    ) {
-        let (s, depth) = (self.s, xs[0].len());
+    fn tile(&self, mut tile: Tile) {
+        let (s, depth) = (self.s, tile.xs[0].len());
+        prefetch_range(tile.ahead.clone());
         s.vectorize(
             #[inline(always)]
             || {
-                if S::WIDE && panels > 1 {
-                    keep(
+                if S::WIDE && tile.panels > 1 {
+                    return tile.keep(
                         s,
-                        &multiply::<S, PANELS, TILE>(s, chunk, depth, xs, 1, depth),
+                        &multiply::<S, PANELS, TILE>(s, tile.chunk, depth, tile.xs, 1, depth),
                         0,
-                        sums,
-                        add,
                     );
-                    return;
                 }
-                for panel in 0..panels {
-                    let lines = &chunk[panel * depth..];
-                    keep(
+                for panel in 0..tile.panels {
+                    let lines = &tile.chunk[panel * depth..];
+                    tile.keep(
                         s,
-                        &multiply::<S, 1, TILE>(s, lines, depth, xs, 1, depth),
+                        &multiply::<S, 1, TILE>(s, lines, depth, tile.xs, 1, depth),
                         panel,
-                        sums,
-                        add,
                     );
                 }
             },

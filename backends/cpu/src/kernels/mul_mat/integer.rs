@@ -13,13 +13,13 @@ use std::ops::Range;
 use bytemuck::{cast, cast_ref, cast_slice, cast_slice_mut};
 
 use super::formats::{Block, Format};
-use super::panel::pack_row;
+use super::panel::pack_panel;
 use super::quantize::{BLOCK, Quantized, Rounding};
 use super::weights::{
-    CHUNK_LINES, Encoding, PANELS, Panels, Strip, Sums, TILE, Tiling, Weights, prefetch_after,
+    CHUNK_LINES, Encoding, PANELS, Panels, Strip, Sums, TILE, Tile, Tiling, Weights, prefetch_after,
 };
 use crate::scratch::Line;
-use crate::simd::{ByteDot, Floats, Ints, LANES, Simd};
+use crate::simd::{ByteDot, Floats, Ints, LANES, Simd, prefetch_range};
 use crate::view::View;
 
 /// Values along k in a chunk: a multiple of every block's length.
@@ -38,18 +38,20 @@ pub enum Source {
 }
 
 /// Packs these bytes of each row of one of a strip's panels.
-fn stage_panel<'a>(
+fn stage_panel<'a, S: Simd>(
+    s: S,
     view: &View,
     strip: &Strip,
     panel: usize,
     bytes: Range<usize>,
     stage: &'a mut [Line],
 ) -> &'a [u8] {
-    let stage = &mut cast_slice_mut(stage)[..LANES * bytes.len()];
-    for (lane, row) in strip.flat_rows(view, panel).enumerate() {
-        let row = view.row(row).as_slice().expect("selected for dense rows");
-        pack_row(view.dtype, &row[bytes.clone()], lane, stage);
+    let mut rows: [&[u8]; LANES] = [&[]; LANES];
+    for (slot, row) in rows.iter_mut().zip(strip.flat_rows(view, panel)) {
+        *slot = &view.row(row).as_slice().expect("selected for dense rows")[bytes.clone()];
     }
+    let stage = &mut cast_slice_mut(stage)[..LANES * bytes.len()];
+    pack_panel(s, view.dtype, &rows, stage);
     stage
 }
 
@@ -99,7 +101,7 @@ impl<S: Simd, F: Format> Integer<S, F> {
             Source::Packed(panels) => {
                 &panels.get(strip, panel)[LANES * bytes.start..LANES * bytes.end]
             }
-            Source::Plain(view) => stage_panel(view, strip, panel, bytes, stage),
+            Source::Plain(view) => stage_panel(self.s, view, strip, panel, bytes, stage),
         }
     }
 
@@ -219,7 +221,6 @@ impl<S: Simd, F: Format> Weights for Integer<S, F> {
                     for (bytes, out) in
                         blocks.zip(out.chunks_exact_mut(Self::GROUPS * Self::GROUP_LINES))
                     {
-                        prefetch_after(bytes);
                         let block = Block { s, bytes };
                         for (group, out) in out.chunks_exact_mut(Self::GROUP_LINES).enumerate() {
                             for (step, out) in out[..F::STEPS].iter_mut().enumerate() {
@@ -236,15 +237,7 @@ impl<S: Simd, F: Format> Weights for Integer<S, F> {
         }
     }
 
-    fn tile(
-        &self,
-        chunk: &[Line],
-        panels: usize,
-        xs: &[&[f32]; TILE],
-        sums: &mut [Sums; TILE],
-        add: bool,
-    ) {
-        let tile = Tile { chunk, panels, xs, sums, add };
+    fn tile(&self, tile: Tile) {
         // Formats that unpack alike share a microkernel.
         match const { (F::STEPS, F::FULL && !matches!(S::DOT, ByteDot::Unsigned), F::HAS_MINIMUM) }
         {
@@ -255,15 +248,6 @@ impl<S: Simd, F: Format> Weights for Integer<S, F> {
             (_, false, true) => tile.run::<S, 8, false, true>(self.s),
         }
     }
-}
-
-/// The arguments of [`Weights::tile`].
-struct Tile<'a> {
-    chunk: &'a [Line],
-    panels: usize,
-    xs: &'a [&'a [f32]; TILE],
-    sums: &'a mut [Sums; TILE],
-    add: bool,
 }
 
 impl Tile<'_> {
@@ -293,7 +277,7 @@ impl Tile<'_> {
         const P: usize,
         const N: usize,
     >(
-        self,
+        mut self,
         s: S,
     ) {
         // Any offset but 0 means that starts are read.
@@ -305,11 +289,19 @@ impl Tile<'_> {
         for token in 0..N {
             xs[token] = &cast_slice(self.xs[token])[..blocks];
         }
+        let Range { start: mut ahead, end } = self.ahead;
+        let pace = (end - ahead)
+            .div_ceil(self.panels.div_ceil(P) * blocks)
+            .next_multiple_of(size_of::<Line>());
         for first in (0..self.panels).step_by(P) {
             let lines =
                 self.chunk[first * blocks * block_lines..][..P * blocks * block_lines].as_ptr();
             let mut sums = [[s.zero(); P]; N];
             for block in 0..blocks {
+                if ahead < end {
+                    prefetch_range(ahead..ahead + pace);
+                    ahead += pace;
+                }
                 for half in 0..8 / STEPS {
                     let mut groups: [&[Line]; P] = [&[]; P];
                     for panel in 0..P {
@@ -347,7 +339,7 @@ impl Tile<'_> {
                     }
                 }
             }
-            super::weights::keep(s, &sums, first, self.sums, self.add);
+            self.keep(s, &sums, first);
         }
     }
 }

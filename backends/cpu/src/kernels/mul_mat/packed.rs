@@ -2,11 +2,11 @@
 
 use opdock_sdk::{DType, Node, Op, Packing, Refusal, Tensor, TensorType};
 
-use super::panel::{is_packable, pack_row, unpack_row};
+use super::panel::{is_packable, pack_panel, unpack_row};
 use super::weights::Panels;
 use crate::grid::Grid;
 use crate::kernels::Kernel;
-use crate::pool::{BadIndex, Step, Tasks};
+use crate::pool::{BadIndex, Tasks};
 use crate::program::Program;
 use crate::scratch::Scratch;
 use crate::simd::{LANES, Simd};
@@ -62,46 +62,74 @@ pub fn choose(constant: &Tensor, consumers: &[Node]) -> Option<Packing> {
     (is_packable(constant.dtype) && is_worthwhile && is_readable).then(|| Packing {
         layout: PANEL_LAYOUT,
         bytes: packed_type(constant).bytes(),
-        row_granule: 1,
+        // Each call must bring whole panels, which start afresh in each batch.
+        row_granule: if rows % LANES == 0 || rows == constant.rows() { LANES } else { rows },
     })
 }
 
-/// The step that stores `rows`, from `first_row` on, into a constant at `address`.
-///
-/// # Safety
-/// `address` has the bytes that [`choose`] asked for. It and `rows` outlive the step's run.
-pub unsafe fn pack(constant: &Tensor, address: Address, first_row: usize, rows: &[u8]) -> Step {
-    // SAFETY: the caller's promise.
-    let Panels { bytes: panels, per_batch: per_matrix } = unsafe { panels_at(address, constant) };
-    let (dtype, per_batch) = (constant.dtype, constant.shape[constant.rank() - 2]);
-    let row_bytes = dtype.row_bytes(constant.row_len());
-    let (source, end) = (Address(rows.as_ptr().cast_mut()), first_row + rows.len() / row_bytes);
+/// The step that stores some whole panels of a constant.
+pub struct Pack {
+    panels: Panels,
+    dtype: DType,
+    rows_per_batch: usize,
+    /// The plain rows.
+    source: Grid<u8>,
+    first_row: usize,
+}
 
-    let panel_of = move |row: usize| row / per_batch * per_matrix + row % per_batch / LANES;
-    let first_panel = panel_of(first_row);
-    let body = move |tasks: &mut Tasks, _: Scratch| {
-        let source = &source;
-        for panel in tasks.map(|task| first_panel + task) {
-            let (batch_start, start) = (panel / per_matrix * per_batch, panel % per_matrix * LANES);
-            let rows = first_row.max(batch_start + start)
-                ..end.min(batch_start + per_batch.min(start + LANES));
-            // SAFETY: each task has one panel.
-            let out = unsafe { panels.part_mut(panel, 0..panels.len) };
-            for row in rows {
-                // SAFETY: the row is one of those given, which outlive the run.
-                let bytes = unsafe {
-                    std::slice::from_raw_parts(
-                        source.0.add((row - first_row) * row_bytes),
-                        row_bytes,
-                    )
-                };
-                pack_row(dtype, bytes, row - batch_start - start, out);
+impl Pack {
+    /// # Safety
+    /// `address` has the bytes that [`choose`] asked for. It and `rows` outlive the step's run.
+    pub unsafe fn new(constant: &Tensor, address: Address, first_row: usize, rows: &[u8]) -> Self {
+        let (dtype, row_len) = (constant.dtype, constant.row_len());
+        let ty = TensorType::new(dtype, [rows.len() / dtype.row_bytes(row_len), row_len]);
+        let strides = ty.dense_strides();
+        // SAFETY: the caller's promise. The source is only read, and only as bytes.
+        let (panels, source) = unsafe {
+            (
+                panels_at(address, constant),
+                View::new(Address(rows.as_ptr().cast_mut()), ty, strides),
+            )
+        };
+        Self {
+            panels,
+            dtype,
+            rows_per_batch: constant.shape[constant.rank() - 2],
+            source: Grid::dense(&source),
+            first_row,
+        }
+    }
+
+    /// The panel that holds a row.
+    fn panel(&self, row: usize) -> usize {
+        row / self.rows_per_batch * self.panels.per_batch + row % self.rows_per_batch / LANES
+    }
+}
+
+// SAFETY: a task writes one panel.
+unsafe impl Kernel for Pack {
+    fn tasks(&self) -> usize {
+        self.source
+            .rows
+            .checked_sub(1)
+            .map_or(0, |last| self.panel(self.first_row + last) + 1 - self.panel(self.first_row))
+    }
+
+    fn run<S: Simd>(&self, s: S, tasks: &mut Tasks, _: Scratch) -> Result<(), BadIndex> {
+        let Panels { bytes, per_batch } = &self.panels;
+        for panel in tasks.map(|task| self.panel(self.first_row) + task) {
+            let (batch, start) = (panel / per_batch, panel % per_batch * LANES);
+            let mut rows: [&[u8]; LANES] = [&[]; LANES];
+            for (slot, row) in rows.iter_mut().zip(start..self.rows_per_batch) {
+                *slot = self
+                    .source
+                    .part(batch * self.rows_per_batch + row - self.first_row, 0..self.source.len);
             }
+            // SAFETY: the panel is this task's.
+            pack_panel(s, self.dtype, &rows, unsafe { bytes.part_mut(panel, 0..bytes.len) });
         }
         Ok(())
-    };
-    let tasks = if end > first_row { panel_of(end - 1) + 1 - first_panel } else { 0 };
-    Step::new(tasks, Box::new(body))
+    }
 }
 
 /// Selects `get_rows` from a packed table, such as an embedding that is also the output matrix.

@@ -11,9 +11,10 @@
 //! So a field at byte `o` of its row lies at `16·o` of its panel, one load gives it with a row in
 //! each lane, and a packed matrix is as large as a plain one, but for its last panel's padding.
 
+use bytemuck::bytes_of;
 use opdock_sdk::DType;
 
-use crate::simd::LANES;
+use crate::simd::{Floats, Ints, LANES, Simd, prefetch, transpose};
 
 /// A run of like fields in a block.
 #[derive(Clone, Copy)]
@@ -24,6 +25,18 @@ enum Fields {
     /// Words with one bit for each of 32 values. Packing moves value `4t + b`'s to bit `8b + t`,
     /// so that a shift by `t` lines four values' bits up with their bytes.
     BitWords(usize),
+}
+
+impl Fields {
+    /// Bytes in one field.
+    #[inline(always)]
+    fn width(self) -> usize {
+        match self {
+            Self::Bytes(_) => 1,
+            Self::Halves(_) => 2,
+            Self::Words(_) | Self::BitWords(_) => 4,
+        }
+    }
 }
 
 fn fields(dtype: DType) -> &'static [Fields] {
@@ -53,121 +66,120 @@ pub fn is_packable(dtype: DType) -> bool {
     !fields(dtype).is_empty()
 }
 
-/// Exchanges two bits of the *position* of every bit in `word`.
-fn swap_position_bits(word: u32, (low, high): (usize, usize)) -> u32 {
-    const WHERE_SET: [u32; 5] = [0xaaaa_aaaa, 0xcccc_cccc, 0xf0f0_f0f0, 0xff00_ff00, 0xffff_0000];
-    let distance = (1 << high) - (1 << low);
-    let differing = (word ^ (word >> distance)) & WHERE_SET[low] & !WHERE_SET[high];
-    word ^ differing ^ (differing << distance)
-}
-
-/// These exchanges rotate a position's five bits right by two: `4t + b` becomes `8b + t`.
+/// These exchanges, each of two bits of a *position*, rotate its five bits right by two: `4t + b`
+/// becomes `8b + t`.
 const ROTATION: [(usize, usize); 4] = [(0, 1), (0, 2), (1, 3), (2, 4)];
 
-/// Copies whole blocks of one row into lane `lane` of `panel`.
-pub fn pack_row(dtype: DType, row: &[u8], lane: usize, panel: &mut [u8]) {
-    fn scatter<const WIDTH: usize>(
-        from: &[u8],
-        lane: usize,
-        to: &mut [u8],
-        map: impl Fn([u8; WIDTH]) -> [u8; WIDTH],
-    ) {
-        let vectors = to.as_chunks_mut::<WIDTH>().0.as_chunks_mut::<LANES>().0;
-        for (field, vector) in from.as_chunks().0.iter().zip(vectors) {
-            vector[lane % LANES] = map(*field);
-        }
-    }
-    let rotate = |word| {
-        ROTATION.into_iter().fold(u32::from_le_bytes(word), swap_position_bits).to_le_bytes()
-    };
-    for_each_run(dtype, row.len(), |run, bytes| {
-        let (from, to) = (&row[bytes.clone()], &mut panel[LANES * bytes.start..LANES * bytes.end]);
-        match run {
-            Fields::Bytes(_) => scatter::<1>(from, lane, to, |field| field),
-            Fields::Halves(_) => scatter::<2>(from, lane, to, |field| field),
-            Fields::Words(_) => scatter::<4>(from, lane, to, |field| field),
-            Fields::BitWords(_) => scatter::<4>(from, lane, to, rotate),
-        }
-    });
-}
-
-/// The inverse of [`pack_row`].
-pub fn unpack_row(dtype: DType, panel: &[u8], lane: usize, row: &mut [u8]) {
-    fn gather<const WIDTH: usize>(
-        from: &[u8],
-        lane: usize,
-        to: &mut [u8],
-        map: impl Fn([u8; WIDTH]) -> [u8; WIDTH],
-    ) {
-        let vectors = from.as_chunks::<WIDTH>().0.as_chunks::<LANES>().0;
-        for (field, vector) in to.as_chunks_mut().0.iter_mut().zip(vectors) {
-            *field = map(vector[lane % LANES]);
-        }
-    }
-    let rotate_back = |word| {
-        ROTATION.into_iter().rfold(u32::from_le_bytes(word), swap_position_bits).to_le_bytes()
-    };
-    for_each_run(dtype, row.len(), |run, bytes| {
-        let (from, to) = (&panel[LANES * bytes.start..LANES * bytes.end], &mut row[bytes]);
-        match run {
-            Fields::Bytes(_) => gather::<1>(from, lane, to, |field| field),
-            Fields::Halves(_) => gather::<2>(from, lane, to, |field| field),
-            Fields::Words(_) => gather::<4>(from, lane, to, |field| field),
-            Fields::BitWords(_) => gather::<4>(from, lane, to, rotate_back),
-        }
-    });
-}
-
-/// Visits the runs of fields, and their bytes, in a row of `row_bytes`.
+/// Exchanges two bits of the position of every bit in each lane.
 #[inline(always)]
-fn for_each_run(
-    dtype: DType,
-    row_bytes: usize,
-    mut visit: impl FnMut(Fields, std::ops::Range<usize>),
-) {
-    let fields = fields(dtype);
-    if let [only] = fields {
-        return visit(*only, 0..row_bytes);
-    }
-    let mut start = 0;
-    while start < row_bytes {
-        for &run in fields {
-            let bytes = match run {
-                Fields::Bytes(count) => count,
-                Fields::Halves(count) => 2 * count,
-                Fields::Words(count) | Fields::BitWords(count) => 4 * count,
-            };
-            visit(run, start..start + bytes);
-            start += bytes;
-        }
-    }
+fn exchange<S: Simd>(s: S, words: S::I, (low, high): (usize, usize)) -> S::I {
+    const WHERE_SET: [u32; 5] = [0xaaaa_aaaa, 0xcccc_cccc, 0xf0f0_f0f0, 0xff00_ff00, 0xffff_0000];
+    let distance = (1 << high) - (1 << low);
+    let differing =
+        (words ^ (words >> distance)) & s.splat_int((WHERE_SET[low] & !WHERE_SET[high]) as i32);
+    words ^ differing ^ (differing << distance)
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+/// Packs up to sixteen rows of whole blocks. Missing rows are empty, and become zeros.
+///
+/// It transposes the rows' words without regard to fields, and then cuts each field out of them.
+pub fn pack_panel<S: Simd>(s: S, dtype: DType, rows: &[&[u8]; LANES], panel: &mut [u8]) {
+    /// Words of each row that are transposed at a time. They hold the largest block.
+    const WORDS: usize = 8 * LANES;
+    let piece_bytes = 4 * WORDS / dtype.block_bytes() * dtype.block_bytes();
+    s.vectorize(
+        #[inline(always)]
+        || {
+            let mut words = [s.splat_int(0); WORDS + 1];
+            for (piece, panel) in panel.chunks_mut(LANES * piece_bytes).enumerate() {
+                let bytes = panel.len() / LANES;
+                for (index, words) in words[..WORDS]
+                    .chunks_exact_mut(LANES)
+                    .enumerate()
+                    .take(bytes.div_ceil(4 * LANES))
+                {
+                    let mut square = [s.zero(); LANES];
+                    for (vector, row) in square.iter_mut().zip(rows) {
+                        let rest =
+                            row.get(piece * piece_bytes + index * 4 * LANES..).unwrap_or(&[]);
+                        prefetch(rest.as_ptr().wrapping_add(2 * piece_bytes));
+                        *vector = match rest.first_chunk() {
+                            Some(whole) => s.load_words(whole),
+                            None => s.load_words(&padded(rest)),
+                        }
+                        .as_floats();
+                    }
+                    for (word, vector) in words.iter_mut().zip(transpose(square)) {
+                        *word = vector.to_bits();
+                    }
+                }
+                for_each_field(
+                    dtype,
+                    bytes,
+                    #[inline(always)]
+                    |kind, at| {
+                        let (mut field, shift) = (words[at / 4], 8 * (at % 4) as u32);
+                        if shift > 0 {
+                            field = (field >> shift) | (words[at / 4 + 1] << (32 - shift));
+                        }
+                        if let Fields::BitWords(_) = kind {
+                            for bits in ROTATION {
+                                field = exchange(s, field, bits);
+                            }
+                        }
+                        let out = &mut panel[LANES * at..];
+                        match kind.width() {
+                            1 => out[..LANES]
+                                .copy_from_slice(bytes_of(&(field << 24).shr_signed(24).to_i8())),
+                            2 => out[..2 * LANES]
+                                .copy_from_slice(bytes_of(&((field << 16) >> 16).to_u16())),
+                            _ => out[..4 * LANES]
+                                .copy_from_slice(bytes_of(&field.as_floats().to_array())),
+                        }
+                    },
+                );
+            }
+        },
+    );
+}
 
-    #[test]
-    fn the_rotation_lines_bits_up_with_bytes() {
-        for value in 0..32 {
-            let moved = ROTATION.into_iter().fold(1 << value, swap_position_bits);
-            assert_eq!(moved, 1 << (8 * (value % 4) + value / 4));
+#[cold]
+fn padded(bytes: &[u8]) -> [u8; 4 * LANES] {
+    let mut whole = [0; 4 * LANES];
+    whole[..bytes.len()].copy_from_slice(bytes);
+    whole
+}
+
+/// Copies the row in lane `lane` of `panel` back out.
+pub fn unpack_row(dtype: DType, panel: &[u8], lane: usize, row: &mut [u8]) {
+    for_each_field(dtype, row.len(), |kind, at| {
+        let (field, out) = (&panel[LANES * at + lane * kind.width()..], &mut row[at..]);
+        match kind {
+            Fields::Bytes(_) => out[0] = field[0],
+            Fields::Halves(_) => out[..2].copy_from_slice(&field[..2]),
+            Fields::Words(_) => out[..4].copy_from_slice(&field[..4]),
+            Fields::BitWords(_) => {
+                let bit = |value: usize| u32::from(field[value % 4] >> (value / 4) & 1) << value;
+                out[..4].copy_from_slice(&(0..32).map(bit).sum::<u32>().to_le_bytes());
+            }
         }
-    }
+    });
+}
 
-    #[test]
-    fn every_row_of_every_dtype_comes_back() {
-        for &dtype in DType::ALL.iter().filter(|dtype| !dtype.is_int()) {
-            let row_bytes = 3 * dtype.block_bytes();
-            let rows: Vec<u8> = (0..LANES * row_bytes).map(|i| (i * i / 7 + i) as u8).collect();
-            let (mut panel, mut back) = (vec![0; rows.len()], vec![0; rows.len()]);
-            for (lane, row) in rows.chunks(row_bytes).enumerate() {
-                pack_row(dtype, row, lane, &mut panel);
+/// Visits each field, with its offset, in a row of `row_bytes`.
+#[inline(always)]
+fn for_each_field(dtype: DType, row_bytes: usize, mut visit: impl FnMut(Fields, usize)) {
+    let (runs, mut at) = (fields(dtype), 0);
+    while at < row_bytes {
+        for &run in runs {
+            let (Fields::Bytes(count)
+            | Fields::Halves(count)
+            | Fields::Words(count)
+            | Fields::BitWords(count)) = run;
+            for _ in 0..count {
+                visit(run, at);
+                at += run.width();
             }
-            for (lane, row) in back.chunks_mut(row_bytes).enumerate() {
-                unpack_row(dtype, &panel, lane, row);
-            }
-            assert_eq!(back, rows, "{dtype}");
         }
     }
 }

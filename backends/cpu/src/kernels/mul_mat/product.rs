@@ -9,7 +9,7 @@ use opdock_sdk::{DType, TensorType};
 
 use super::input::{Buffers, Encode, Input};
 use super::routing::{JOB_ROWS, Job, Routing};
-use super::weights::{CHUNK_LINES, Encoding, PANELS, Strip, Sums, TILE, Weights};
+use super::weights::{CHUNK_LINES, Encoding, PANELS, Strip, Sums, TILE, Tile, Weights};
 use crate::grid::Grid;
 use crate::kernels::Kernel;
 use crate::pool::{BadIndex, Tasks};
@@ -234,14 +234,21 @@ impl Worker<'_> {
                         self.chunk,
                     );
                 } else {
-                    prefetch_range(ahead..ahead + share);
                     ahead += share;
                     // A short last tile repeats the last row.
                     let row = |token: usize| job.row((first + token).min(places.end - 1));
                     let xs = std::array::from_fn(|token| {
                         inputs.get(row(token), words(ks.start)..words(ks.end))
                     });
-                    weights.tile(self.chunk, strip.panels(), &xs, sums, start > 0);
+                    let (panels, ahead) = (strip.panels(), ahead - share..ahead);
+                    weights.tile(Tile {
+                        chunk: self.chunk,
+                        panels,
+                        xs: &xs,
+                        sums,
+                        add: start > 0,
+                        ahead,
+                    });
                 }
                 if let Some(target) = target.filter(|_| ks.end == depth) {
                     let sums = &self.sums[if depth > chunk { first } else { 0 }..];

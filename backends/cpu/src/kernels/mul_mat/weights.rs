@@ -100,16 +100,21 @@ pub trait Weights: Send + Sync {
     /// Unpacks one chunk of a strip.
     fn unpack(&self, strip: &Strip, ks: Range<usize>, chunk: &mut [Line]);
 
-    /// Sets `sums` to the products of an unpacked chunk and a tile's parts of their rows, or
-    /// adds to them.
-    fn tile(
-        &self,
-        chunk: &[Line],
-        panels: usize,
-        xs: &[&[f32]; TILE],
-        sums: &mut [Sums; TILE],
-        add: bool,
-    );
+    /// Multiplies an unpacked chunk by a tile.
+    fn tile(&self, tile: Tile);
+}
+
+/// The work of one call of a microkernel.
+pub struct Tile<'a> {
+    pub chunk: &'a [Line],
+    pub panels: usize,
+    /// The chunk's part of each token's row.
+    pub xs: &'a [&'a [f32]; TILE],
+    pub sums: &'a mut [Sums; TILE],
+    /// Whether the products are added to `sums`, or replace them.
+    pub add: bool,
+    /// Addresses to prefetch meanwhile, at an even pace.
+    pub ahead: Range<usize>,
 }
 
 /// A packed tensor.
@@ -141,26 +146,27 @@ impl Panels {
 /// Asks for the weights that follow `bytes` at the distance that hides memory's latency.
 #[inline(always)]
 pub fn prefetch_after(bytes: &[u8]) {
-    const DISTANCE: usize = 3072;
+    const DISTANCE: usize = 4096;
     for offset in (0..bytes.len()).step_by(size_of::<Line>()) {
         prefetch(bytes.as_ptr().wrapping_add(DISTANCE + offset));
     }
 }
 
-/// Moves a microkernel's registers, for the panels from `first` on, into a tile's sums.
-#[inline(always)]
-pub fn keep<S: Simd, const P: usize, const N: usize>(
-    s: S,
-    registers: &[[S::F; P]; N],
-    first: usize,
-    sums: &mut [Sums; TILE],
-    add: bool,
-) {
-    assert!(first + P <= PANELS);
-    for token in 0..N {
-        for panel in 0..P {
-            let (sum, out) = (registers[token][panel], &mut sums[token][first + panel]);
-            *out = if add { sum + s.load(out) } else { sum }.to_array();
+impl Tile<'_> {
+    /// Moves a microkernel's registers, for the panels from `first` on, into the sums.
+    #[inline(always)]
+    pub fn keep<S: Simd, const P: usize, const N: usize>(
+        &mut self,
+        s: S,
+        registers: &[[S::F; P]; N],
+        first: usize,
+    ) {
+        assert!(first + P <= PANELS);
+        for (registers, sums) in registers.iter().zip(&mut *self.sums) {
+            for (panel, &sum) in registers.iter().enumerate() {
+                let out = &mut sums[first + panel];
+                *out = if self.add { sum + s.load(out) } else { sum }.to_array();
+            }
         }
     }
 }
