@@ -51,12 +51,12 @@ pub fn select(node: &Node, caps: &Caps) -> Selection {
             let results = [out, &node.outputs[1]];
             recurrent::gated_delta_net([q, k, v, g, beta], [slots, lengths], results, caps)
         }
-        Op::SsmConv { x, w } => recurrent::ssm_conv(x, w, out),
+        Op::SsmConv { x, w } => recurrent::ssm_conv(x, w, out, caps),
         Op::Im2col { x, kernel, stride, padding, dilation } => {
             images::im2col(x, [kernel, stride, padding, dilation], out)
         }
         Op::Im2colBack { columns, kernel, stride, padding, dilation, .. } => {
-            images::im2col_back(columns, [kernel, stride, padding, dilation], out)
+            images::im2col_back(columns, [kernel, stride, padding, dilation], out, caps)
         }
         Op::Pool2d { x, mode, kernel, stride, padding } => {
             images::pool_2d(x, mode, [kernel, stride, padding, [1, 1]], out, caps)

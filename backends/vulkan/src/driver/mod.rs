@@ -10,7 +10,7 @@ pub mod memory;
 pub mod pipeline;
 pub mod queue;
 pub mod reads;
-mod quirks;
+pub mod quirks;
 
 use ash::prelude::VkResult;
 use ash::vk;

@@ -2,7 +2,9 @@
 //! features and limits.
 
 use ash::vk;
-use opdock_sdk::HostImport;
+use opdock_sdk::{HostImport, Refusal};
+
+use super::adapter::Caps;
 
 const AMD: u32 = 0x1002;
 const INTEL: u32 = 0x8086;
@@ -32,4 +34,13 @@ pub fn has_fast_matrices(
 pub fn host_import(driver: vk::DriverId, alignment: usize) -> Option<HostImport> {
     let file_mappings = driver != vk::DriverId::NVIDIA_PROPRIETARY;
     (driver != vk::DriverId::MOLTENVK).then_some(HostImport { alignment, file_mappings })
+}
+
+/// Refuses a kernel whose threads loop `turns` times on a software device: after 65,535 turns in
+/// all, lavapipe ends a thread's loops without a word.
+pub fn admit_loop(turns: usize, caps: &Caps) -> Result<(), Refusal> {
+    match caps.software && turns >= usize::from(u16::MAX) {
+        true => Err(Refusal::because("the window is too large for a software driver's loops")),
+        false => Ok(()),
+    }
 }

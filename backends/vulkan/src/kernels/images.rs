@@ -6,6 +6,7 @@ use opdock_shaders::{self as shaders, Shader};
 
 use crate::dispatch::{Dispatch, Selection};
 use crate::driver::adapter::Caps;
+use crate::driver::quirks::admit_loop;
 
 /// The kernel, the stride, the padding and the dilation of a sliding window, each `[h, w]`.
 pub type Window = [[usize; 2]; 4];
@@ -51,14 +52,19 @@ pub fn im2col(x: &Tensor, window: Window, out: &Tensor) -> Selection {
         .into())
 }
 
-pub fn im2col_back(columns: &Tensor, window: Window, out: &Tensor) -> Selection {
+pub fn im2col_back(columns: &Tensor, window: Window, out: &Tensor, caps: &Caps) -> Selection {
+    let [kernel, stride, _, dilation] = window;
+    let over_a_pixel =
+        |i: usize| (kernel[i] * dilation[i]).div_ceil(stride[i]).min(columns.shape[1 + i]);
+    admit_loop((over_a_pixel(0) + 1) * (over_a_pixel(1) + 1), caps)?;
     Ok(over_images(&shaders::IMAGES_IM2COL_BACK, columns, out, &out.shape, window)?.into())
 }
 
 pub fn pool_2d(x: &Tensor, mode: PoolMode, window: Window, out: &Tensor, caps: &Caps) -> Selection {
-    let [[_, width], ..] = window;
+    let [[height, width], ..] = window;
     let lanes =
         if 2 * width > caps.subgroup_size && area(window) >= 64 { caps.subgroup_size } else { 1 };
+    admit_loop((height + 1) * (width.div_ceil(lanes) + 1), caps)?;
     let mut threads = out.shape.clone();
     threads[3] *= lanes;
     Ok(over_images(&shaders::IMAGES_POOL, x, out, &threads, window)?

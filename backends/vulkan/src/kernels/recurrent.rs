@@ -6,6 +6,7 @@ use opdock_shaders as shaders;
 use super::walk::{Operand, Walk, code_of};
 use crate::dispatch::{Dispatch, Selection};
 use crate::driver::adapter::Caps;
+use crate::driver::quirks::admit_loop;
 
 /// The most quads of a column that one lane holds.
 const MOST_QUADS: usize = 32;
@@ -55,13 +56,14 @@ pub fn gated_delta_net(
     Ok((0..run_len.max(1)).step_by(TOKENS_AT_ONCE).map(from_token).collect())
 }
 
-pub fn ssm_conv(x: &Tensor, w: &Tensor, out: &Tensor) -> Selection {
+pub fn ssm_conv(x: &Tensor, w: &Tensor, out: &Tensor, caps: &Caps) -> Selection {
     let operands = [
         Operand::new(x, [x.strides[1], x.strides[0]]),
         Operand::new(w, [0, w.strides[0]]),
         out.into(),
     ];
     let taps = w.row_len();
+    admit_loop(taps.div_ceil(4) + 1, caps)?;
     let dispatches = Walk::new(&out.shape, operands).boxes().into_iter().map(|part| {
         part.dispatch(&shaders::RECURRENT_SSM_CONV)
             .constants([x.dtype.code(), w.dtype.code()])
