@@ -11,7 +11,7 @@ pub const OPTIONS: &[OptionInfo] = &[
     },
     OptionInfo {
         name: "coopmat2",
-        help: "on (default) or off: also use VK_NV_cooperative_matrix2",
+        help: "on or off (default): leave f16 tiles to the driver, by VK_NV_cooperative_matrix2",
     },
     OptionInfo {
         name: "integer_dot",
@@ -56,7 +56,7 @@ impl Settings {
     pub fn parse(options: &Options) -> Result<Self> {
         Ok(Self {
             coopmat: options.switch("coopmat", true)?,
-            coopmat2: options.switch("coopmat2", true)?,
+            coopmat2: options.switch("coopmat2", false)?,
             integer_dot: options.switch("integer_dot", true)?,
             fusion: options.switch("fusion", true)?,
             packing: options
@@ -69,9 +69,4 @@ impl Settings {
             cache_dir: options.text("cache_dir").map(PathBuf::from),
         })
     }
-}
-
-/// A tile size under trial.
-pub fn tune(name: &str, default: usize) -> usize {
-    std::env::var(format!("T_{name}")).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
 }

@@ -7,10 +7,10 @@
 #extension GL_KHR_memory_scope_semantics : require
 #include "flash_attn/queries.glsl"
 
-layout(constant_id = 9) const uint KEYS = 32;  // taken at a time
+layout(constant_id = 12) const uint KEYS = 32;  // taken at a time
 // The lengths of rows, rounded up to whole matrices.
-layout(constant_id = 10) const uint QK_LEN = 64;
-layout(constant_id = 11) const uint V_LEN = 64;
+layout(constant_id = 13) const uint QK_LEN = 64;
+layout(constant_id = 14) const uint V_LEN = 64;
 
 const float LARGEST_F16 = 65504;
 
@@ -23,7 +23,7 @@ uint key_head, block;
 
 void start_block() {
     // The last blocks go first: in a causal prompt they have the most keys.
-    uint key_heads = p.heads / p.ratio, blocks_per_head = ceil_div(p.tokens * p.ratio, ROWS);
+    uint key_heads = p.heads / RATIO, blocks_per_head = ceil_div(p.tokens * RATIO, ROWS);
     uint in_head = blocks_per_head - 1 - group_id() / key_heads;
     key_head = group_id() % key_heads;
     block = key_head * blocks_per_head + in_head;

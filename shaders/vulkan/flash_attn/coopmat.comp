@@ -7,7 +7,7 @@
 #extension GL_GOOGLE_include_directive : require
 #include "flash_attn/block.glsl"
 
-layout(constant_id = 12) const uint SIDE = 16;  // of every matrix
+layout(constant_id = 15) const uint SIDE = 16;  // of every matrix
 
 #define Left coopmat<float16_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseA>
 #define Right coopmat<float16_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseB>
@@ -121,7 +121,7 @@ void attend(Query query, uint first, inout float top, inout float weight) {
 
     vec4 own[OWN_KEYS / 4];
     [[unroll]] for (uint i = 0; i < OWN_KEYS / 4; i++) own[i] = p.scale * uintBitsToFloat(scores[row * SCORE_PITCH + own_first / 4 + i]);
-    if (p.softcap != 0) {
+    if (CAPS_SCORES) {
         [[unroll]] for (uint i = 0; i < OWN_KEYS; i++) own[i / 4][i % 4] = capped(own[i / 4][i % 4]);
     }
     float higher = top;

@@ -67,7 +67,7 @@ void main() {
         Right(QK_LEN, KEYS) k;
         coopMatLoadTensorNV(k, keys.at, 0, cache_layout(first, p.qk_len, QK_LEN, p.k.row_pitch), createTensorViewNV(2, false, 1, 0));
         Sums(KEYS) scores = coopMatMulAdd(q, k, Sums(KEYS)(0)) * p.scale;
-        if (p.softcap != 0) coopMatPerElementNV(scores, scores, cap);
+        if (CAPS_SCORES) coopMatPerElementNV(scores, scores, cap);
         if (!all_see(first)) coopMatPerElementNV(scores, scores, add_bias, first);
 
         Sums(KEYS) new_tops, shrink;

@@ -12,11 +12,12 @@
 #extension GL_GOOGLE_include_directive : require
 #include "flash_attn/queries.glsl"
 
-layout(constant_id = 9) const uint LANES = 16;
-layout(constant_id = 10) const uint K_RUNS = 1;  // runs of eight values, for each lane
-layout(constant_id = 11) const uint V_RUNS = 1;
-layout(constant_id = 12) const uint UNROLL = 4;
-layout(constant_id = 13) const uint SPLIT_KEYS = 128;  // a split's keys are a multiple of this
+layout(constant_id = 12) const uint LANES = 16;
+layout(constant_id = 13) const uint K_RUNS = 1;  // runs of eight values, for each lane
+layout(constant_id = 14) const uint V_RUNS = 1;
+layout(constant_id = 15) const uint UNROLL = 4;
+layout(constant_id = 16) const uint SPLIT_KEYS = 128;  // a split's keys are a multiple of this
+layout(constant_id = 17) const bool MAY_SPLIT = true;
 
 const uint TEAMS = THREADS / LANES;
 const uint FOURS = 2 * V_RUNS * LANES;  // in a row of results
@@ -34,10 +35,11 @@ Query queries[ROWS];
 mat2x4 q[ROWS * K_RUNS], values[ROWS * V_RUNS];
 float tops[ROWS], weights[ROWS];
 
+// Takes in a softmax whose top is at most `all.top`.
 void merge(inout Softmax all, vec2 top_and_weight, vec4 more) {
-    float top = max(all.top, top_and_weight.x);
-    float ours = exp(all.top - top), theirs = exp(top_and_weight.x - top);
-    all = Softmax(top, all.weight * ours + top_and_weight.y * theirs, all.values * ours + more * theirs);
+    float share = exp(top_and_weight.x - all.top);
+    all.weight = fma(top_and_weight.y, share, all.weight);
+    all.values = fma(more, vec4(share), all.values);
 }
 
 // Where this lane's run of a row starts.
@@ -76,7 +78,7 @@ void attend(uint key_head, uint first, uint end) {
         [[unroll]] for (uint lane = 1; lane < LANES; lane *= 2) product += subgroupShuffleXor(product, lane);
         products[i] = product * p.scale;
     }
-    if (p.softcap != 0) {
+    if (CAPS_SCORES) {
         [[unroll]] for (uint i = 0; i < UNROLL * ROWS; i++) products[i] = capped(products[i]);
     }
 
@@ -94,7 +96,8 @@ void attend(uint key_head, uint first, uint end) {
             float weight = exp(scores[i] + products[i] - top);
             weights[row] += weight;
             [[unroll]] for (uint run = 0; run < V_RUNS; run++) {
-                values[row * V_RUNS + run] += weight * widen(V_TYPE, V_ACCESS, v[i / ROWS * V_RUNS + run]);
+                mat2x4 value = widen(V_TYPE, V_ACCESS, v[i / ROWS * V_RUNS + run]), sum = values[row * V_RUNS + run];
+                values[row * V_RUNS + run] = mat2x4(fma(value[0], vec4(weight), sum[0]), fma(value[1], vec4(weight), sum[1]));
             }
         }
     }
@@ -120,16 +123,16 @@ void share_results() {
 }
 
 void finish(uint key_head, uint index, uint four, Softmax all) {
-    Query query = query_of(key_head, index);
+    Query query = place_of(key_head, index);
     if (query.exists) store_results(query, 4 * four, all.values * finish_softmax(query, all.top, all.weight, four == 0));
 }
 
 void main() {
-    uint blocks_per_head = ceil_div(p.tokens * p.ratio, ROWS), blocks = blocks_per_head * (p.heads / p.ratio);
+    uint blocks_per_head = ceil_div(p.tokens * RATIO, ROWS), blocks = blocks_per_head * (p.heads / RATIO);
     uint block = group_id() % blocks, split = group_id() / blocks;
     uint key_head = block / blocks_per_head, first_query = block % blocks_per_head * ROWS;
     if (p.suspects != 0) {
-        uint matrix_blocks = ceil_div(p.tokens * p.ratio, p.suspect_rows);
+        uint matrix_blocks = ceil_div(p.tokens * RATIO, p.suspect_rows);
         if (U32s(p.suspects).at[key_head * matrix_blocks + first_query / p.suspect_rows] == 0) return;
     }
 
@@ -149,7 +152,8 @@ void main() {
         end_key = max(end_key, sees ? queries[row].end_key : 0);
     }
     uint rounds = max(ceil_div(end_key - min(first_key, end_key), SPLIT_KEYS), 1);
-    uint rounds_per_split = ceil_div(rounds, p.splits), splits = ceil_div(rounds, rounds_per_split);
+    uint rounds_per_split = MAY_SPLIT ? ceil_div(rounds, p.splits) : rounds;
+    uint splits = MAY_SPLIT ? ceil_div(rounds, rounds_per_split) : 1;
     if (split >= splits) return;
     first_key += split * rounds_per_split * SPLIT_KEYS;
     end_key = min(end_key, first_key + rounds_per_split * SPLIT_KEYS);
@@ -162,9 +166,10 @@ void main() {
     // A partial result is, for each row, its values and then (top, weight).
     const uint PARTIAL = ROWS * (FOURS + 1);
     Partials partials = Partials(p.partials + 16 * uint64_t(block) * p.splits * PARTIAL);
-    for (uint item = thread_id(); item < ROWS * FOURS; item += THREADS) {
+    [[dont_unroll]] for (uint item = thread_id(); item < ROWS * FOURS; item += THREADS) {
         uint row = item / FOURS, four = item % FOURS;
         Softmax all = Softmax(LOWEST, 0, vec4(0));
+        [[unroll]] for (uint i = 0; i < SUBGROUPS; i++) all.top = max(all.top, subgroup_weights[i * ROWS + row].x);
         [[unroll]] for (uint i = 0; i < SUBGROUPS; i++) {
             merge(all, subgroup_weights[i * ROWS + row], subgroup_values[i * ROWS * FOURS + item]);
         }
@@ -184,15 +189,19 @@ void main() {
     if (!is_last) return;
     memoryBarrierBuffer();
     if (thread_id() == 0) U32s(p.arrivals).at[block] = 0;
-    for (uint item = thread_id(); item < ROWS * FOURS; item += THREADS) {
+    [[dont_unroll]] for (uint item = thread_id(); item < ROWS * FOURS; item += THREADS) {
         const uint AT_ONCE = 8;
         Softmax all = Softmax(LOWEST, 0, vec4(0));
-        for (uint first = 0; first < splits; first += AT_ONCE) {
+        [[dont_unroll]] for (uint first = 0; first < splits; first += AT_ONCE) {
             mat2x4 fetched[AT_ONCE];
             [[unroll]] for (uint i = 0; i < AT_ONCE; i++) {
                 uint start = min(first + i, splits - 1) * PARTIAL;
                 fetched[i] = mat2x4(partials.at[start + ROWS * FOURS + item / FOURS], partials.at[start + item]);
             }
+            Softmax earlier = all;
+            all = Softmax(earlier.top, 0, vec4(0));
+            [[unroll]] for (uint i = 0; i < AT_ONCE; i++) all.top = max(all.top, fetched[i][0].x);
+            merge(all, vec2(earlier.top, earlier.weight), earlier.values);
             [[unroll]] for (uint i = 0; i < AT_ONCE; i++) {
                 if (first + i < splits) merge(all, fetched[i][0].xy, fetched[i][1]);
             }

@@ -1,6 +1,6 @@
 // What the tiers of flash_attn share: the parameters, and what each query sees.
 //
-// The queries of one key head are numbered token * ratio + (head within the group), so that
+// The queries of one key head are numbered token * RATIO + (head within the group), so that
 // neighbours share their keys. A workgroup takes a block of ROWS of them.
 #include "math.glsl"
 #include "operand.glsl"
@@ -14,6 +14,9 @@ layout(constant_id = 5) const uint V_ACCESS = VECTORS;
 layout(constant_id = 6) const uint MASK_TYPE = ABSENT;
 layout(constant_id = 7) const uint RANGE_TYPE = ABSENT;
 layout(constant_id = 8) const uint ROWS = 4;
+layout(constant_id = 9) const uint SINK_TYPE = ABSENT;
+layout(constant_id = 10) const uint RATIO = 1;  // query heads for each key head
+layout(constant_id = 11) const bool CAPS_SCORES = false;
 
 // A tensor of three axes, with its strides in bytes.
 struct Heads { uint64_t start, head_pitch; uint row_pitch, step; };
@@ -23,8 +26,8 @@ PARAMS {
     uint64_t mask, ranges, sinks, results, lse;
     uint64_t suspects;  // a word for each block of a matrix tier: see block.glsl
     uint64_t partials, arrivals;
-    uint mask_pitch, mask_step, range_pitch, range_step, sink_type, sink_step;
-    uint tokens, heads, ratio, keys, qk_len, v_len, splits, suspect_rows;
+    uint mask_pitch, mask_step, range_pitch, range_step, sink_step;
+    uint tokens, heads, keys, qk_len, v_len, splits, suspect_rows;
     float scale, softcap;
 } p;
 
@@ -37,9 +40,14 @@ struct Query {
     uint first_key, end_key;  // equal if it sees none
 };
 
+// The query, less its range.
+Query place_of(uint key_head, uint index) {
+    uint count = p.tokens * RATIO, last = min(index, count - 1);
+    return Query(index < count, last / RATIO, key_head * RATIO + last % RATIO, 0, p.keys);
+}
+
 Query query_of(uint key_head, uint index) {
-    uint count = p.tokens * p.ratio, last = min(index, count - 1);
-    Query query = Query(index < count, last / p.ratio, key_head * p.ratio + last % p.ratio, 0, p.keys);
+    Query query = place_of(key_head, index);
     if (RANGE_TYPE != ABSENT) {
         uint64_t range = p.ranges + uint64_t(query.token) * p.range_pitch;
         u64vec2 ends = u64vec2(load_int(RANGE_TYPE, range), load_int(RANGE_TYPE, range + p.range_step));
@@ -74,8 +82,8 @@ float capped(float score) { return p.softcap * tanh_of(score / p.softcap); }
 // `weight`. Returns the factor for its weighted values, and stores the log-sum-exp if asked to.
 float finish_softmax(Query query, float top, float weight, bool stores_lse) {
     float factor = 1;
-    if (p.sinks != 0) {
-        float sink = load_float(p.sink_type, p.sinks + uint64_t(query.head) * p.sink_step);
+    if (SINK_TYPE != ABSENT) {
+        float sink = load_float(SINK_TYPE, p.sinks + uint64_t(query.head) * p.sink_step);
         float higher = max(top, sink);
         factor = exp(top - higher);
         weight = weight * factor + exp(sink - higher);

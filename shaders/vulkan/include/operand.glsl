@@ -60,8 +60,7 @@ Eight fetch_decoded(Row row, uint index) {
     uint unit = index / UNIT;
     PackedUnit packed;
     if (row.access == PACKED) packed = load_packed_unit(row.dtype, row.start, row.len / UNIT, row.in_band, unit);
-    else packed.header = block_header(row.dtype, row.start, unit);
-    Scales scales = header_scales(row.dtype, packed.header);
+    Scales scales = row.access == PACKED ? packed_scales(row.dtype, packed) : header_scales(row.dtype, block_header(row.dtype, row.start, unit));
     uvec4 fours[2];
     [[unroll]] for (uint i = 0; i < 2; i++) {
         uint word = index % UNIT / 4 + i;

@@ -22,6 +22,7 @@ struct PackedUnit {
     uvec2 twos;
     uint ones;
     uvec2 header;
+    uint header_shift;  // to this row's half of header.x
 };
 
 // Where each field of one row's unit lies in its band.
@@ -42,16 +43,16 @@ UnitOffsets unit_offsets(uint dtype, uint units, uint row_in_band, uint unit) {
         units * record + 4 * (unit / 8 * BAND_ROWS + row_in_band));
 }
 
+// It loads whole words and does nothing with them, so that the caller need not wait for them yet.
 PackedUnit load_packed_unit(uint dtype, uint64_t band, uint units, uint row_in_band, uint unit) {
     Format format = format_of(dtype);
     UnitOffsets at = unit_offsets(dtype, units, row_in_band, unit);
-    PackedUnit packed = PackedUnit(uvec4(0), uvec4(0), uvec2(0), 0, uvec2(0));
+    PackedUnit packed = PackedUnit(uvec4(0), uvec4(0), uvec2(0), 0, uvec2(0), row_in_band % 2 * 16);
     if (format.bits >= 4) packed.fours = U32x4s(band + at.fours).at[0];
     if (format.bits == 8) packed.more_fours = U32x4s(band + at.more_fours).at[0];
     if ((format.bits & 2) != 0) packed.twos = U32x2s(band + at.twos).at[0];
     if ((format.bits & 1) != 0) packed.ones = U32s(band + at.ones).at[0];
-    if (has_wide_header(dtype)) packed.header.x = U32s(band + at.own_header).at[0];
-    else packed.header.x = load_u16(band, at.own_header);
+    packed.header.x = U32s(band + (at.own_header & ~3)).at[0];
     if (format.units == 8) packed.header.y = U32s(band + at.block_header).at[0];
     return packed;
 }
@@ -59,7 +60,7 @@ PackedUnit load_packed_unit(uint dtype, uint64_t band, uint units, uint row_in_b
 // The same unit, gathered from a row of GGUF blocks.
 PackedUnit pack_unit(uint dtype, uint64_t row, uint unit) {
     uint bits = format_of(dtype).bits;
-    PackedUnit packed = PackedUnit(uvec4(0), uvec4(0), uvec2(0), 0, block_header(dtype, row, unit));
+    PackedUnit packed = PackedUnit(uvec4(0), uvec4(0), uvec2(0), 0, block_header(dtype, row, unit), 0);
     [[unroll]] for (uint word = 0; word < 8; word++) {
         uint codes = block_codes(dtype, row, unit, word);
         if (bits < 8) packed.fours[word / 2] |= byte_fields(codes, 0, 4) << word % 2 * 4;
@@ -69,6 +70,11 @@ PackedUnit pack_unit(uint dtype, uint64_t row, uint unit) {
         packed.ones |= byte_fields(codes, bits & 6, 1) << word;
     }
     return packed;
+}
+
+Scales packed_scales(uint dtype, PackedUnit packed) {
+    uint own = has_wide_header(dtype) ? packed.header.x : packed.header.x >> packed.header_shift & 0xffff;
+    return header_scales(dtype, uvec2(own, packed.header.y));
 }
 
 uint packed_codes(uint dtype, PackedUnit packed, uint word) {

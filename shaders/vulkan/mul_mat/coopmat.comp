@@ -13,7 +13,7 @@
 #include "mul_mat/halves.glsl"
 #include "mul_mat/tile.glsl"
 
-layout(constant_id = 6) const uint STEP = 32;
+layout(constant_id = 6) const uint STEP = 32;  // divides K
 layout(constant_id = 7) const uint STAGES = 2;
 layout(constant_id = 8) const uint OWN_M = 32;
 layout(constant_id = 9) const uint OWN_N = 32;
@@ -40,37 +40,38 @@ shared uvec4 staged[(TILE_M + TILE_N) * PITCH];
 shared uint results[TILE_N];
 shared float scales[TILE_N];
 
-uint x_starts[X_RUNS];
+// Offsets from the tile's first row, so that only a base that all threads share moves along K.
+uint x_starts[X_RUNS], w_starts[W_RUNS];
 uvec4 x_runs[X_RUNS], w_runs[W_RUNS];
 PackedUnit w_units[W_UNITS];
+Sums sums[GRID_N * GRID_M];
 
-// Whether item `index` of `count`, which the threads share out, exists.
-bool exists(uint index, uint count) { return count % THREADS == 0 || index < count; }
+// This thread's item `i`, of those that the threads share out.
+uint item_of(uint i) { return gl_LocalInvocationIndex % THREADS + i * THREADS; }
+bool exists(uint item, uint count) { return count % THREADS == 0 || item < count; }
 
-// Past the end of K, x is zero, and w must be too in case it holds an infinity.
+// It only loads: to use a value here, or to branch, would be to wait for it. Past the end of K it
+// loads the last step again.
 void fetch(uint k) {
+    k = min(k, tile.end_k - STEP);
     [[unroll]] for (uint i = 0; i < X_RUNS; i++) x_runs[i] = U32x4s(tile.x + 2 * k + x_starts[i]).at[0];
-    [[unroll]] for (uint i = 0; i < (QUANTISED ? W_UNITS : W_RUNS); i++) {
-        uint item = gl_LocalInvocationIndex + i * THREADS;
-        if (QUANTISED) {
-            uint index = k + item / TILE_M * UNIT;
-            if (!exists(item, TILE_M * STEP / UNIT)) continue;
-            w_units[i] = fetch_unit(w_row(item % TILE_M), min(index, p.k - UNIT) / UNIT);
-            if (STEP > UNIT && index >= p.k) w_units[i].header = uvec2(0);
-        } else {
-            uint index = k + item % RUNS * 8;
-            w_runs[i] = index < p.k ? fetch_floats(w_row(item / RUNS), index).low : uvec4(0);
+    if (QUANTISED) {
+        [[unroll]] for (uint i = 0; i < W_UNITS; i++) {
+            w_units[i] = fetch_unit(w_row(item_of(i) % TILE_M), k / UNIT + item_of(i) / TILE_M % (STEP / UNIT));
         }
+    } else {
+        [[unroll]] for (uint i = 0; i < W_RUNS; i++) w_runs[i] = U32x4s(w_row(0).start + 2 * k + w_starts[i]).at[0];
     }
 }
 
+// Moves the fetched step into the stage that starts at `first_run` of each row.
 void stash(uint first_run) {
     [[unroll]] for (uint i = 0; i < X_RUNS; i++) {
-        uint item = gl_LocalInvocationIndex + i * THREADS;
+        uint item = item_of(i);
         if (exists(item, TILE_N * RUNS)) staged[(TILE_M + item / RUNS) * PITCH + first_run + item % RUNS] = x_runs[i];
     }
     [[unroll]] for (uint i = 0; i < (QUANTISED ? W_UNITS : W_RUNS); i++) {
-        uint item = gl_LocalInvocationIndex + i * THREADS;
+        uint item = item_of(i);
         if (QUANTISED && exists(item, TILE_M * STEP / UNIT)) {
             uint start = item % TILE_M * PITCH + first_run + item / TILE_M * 4;
             [[unroll]] for (uint run = 0; run < 4; run++) staged[start + run] = unit_halves(W_TYPE, w_units[i], run);
@@ -80,11 +81,28 @@ void stash(uint first_run) {
     }
 }
 
+// Adds the staged step to the sums of the subgroup, whose corner is at (own_n, own_m).
+void multiply(uint first_run, uint own_n, uint own_m) {
+    [[unroll]] for (uint run = 0; run < RUNS; run += MATRIX_K / 8) {
+        Weights w[GRID_M];
+        [[unroll]] for (uint i = 0; i < GRID_M; i++) {
+            uint start = (own_m + i * MATRIX_M) * PITCH + first_run + run;
+            coopMatLoad(w[i], staged, start, PITCH, gl_CooperativeMatrixLayoutColumnMajor);
+        }
+        [[unroll]] for (uint j = 0; j < GRID_N; j++) {
+            Inputs x;
+            uint start = (TILE_M + own_n + j * MATRIX_N) * PITCH + first_run + run;
+            coopMatLoad(x, staged, start, PITCH, gl_CooperativeMatrixLayoutRowMajor);
+            [[unroll]] for (uint i = 0; i < GRID_M; i++) sums[j * GRID_M + i] = coopMatMulAdd(x, w[i], sums[j * GRID_M + i]);
+        }
+    }
+}
+
 // Scales and stores one matrix of results, by way of this subgroup's part of `staged`.
-void store_matrix(Sums sums, uint first_row, uint first_m) {
+void store_matrix(Sums matrix, uint first_row, uint first_m) {
     const uint FOURS = MATRIX_M / 4;
     uint start = gl_SubgroupID * MATRIX_N * FOURS;
-    coopMatStore(sums, staged, start, FOURS, gl_CooperativeMatrixLayoutRowMajor);
+    coopMatStore(matrix, staged, start, FOURS, gl_CooperativeMatrixLayoutRowMajor);
     subgroupBarrier();
     [[unroll]] for (uint first = 0; first < MATRIX_N * FOURS; first += SUBGROUP_SIZE) {
         uint item = first + gl_SubgroupInvocationID;
@@ -96,7 +114,7 @@ void store_matrix(Sums sums, uint first_row, uint first_m) {
             if (ADDS) values += F32x4s(tile.addend + 4 * (result * p.addend_pitch + m)).at[0];
             F32x4s(tile.out_rows + 4 * (result * p.m + m)).at[0] = values;
         } else {
-            for (uint i = 0; i < 4; i++) store_result(uint(result), m + i, values[i]);
+            [[dont_unroll]] for (uint i = 0; i < 4; i++) store_result(uint(result), m + i, values[i]);
         }
     }
     subgroupBarrier();
@@ -105,8 +123,10 @@ void store_matrix(Sums sums, uint first_row, uint first_m) {
 void main() {
     if (!find_tile()) return;
     [[unroll]] for (uint i = 0; i < X_RUNS; i++) {
-        uint item = gl_LocalInvocationIndex + i * THREADS;
-        x_starts[i] = uint(x_offset(result_row(item / RUNS))) + item % RUNS * 16;
+        x_starts[i] = uint(x_offset(result_row(item_of(i) / RUNS))) + item_of(i) % RUNS * 16;
+    }
+    [[unroll]] for (uint i = 0; i < W_RUNS; i++) {
+        w_starts[i] = min(item_of(i) / RUNS, p.m - 1 - tile.first_m) * p.w_pitch + item_of(i) % RUNS * 16;
     }
     fetch(tile.first_k);
     for (uint row = gl_LocalInvocationIndex; row < TILE_N; row += THREADS) {
@@ -115,30 +135,21 @@ void main() {
     }
 
     uint own_m = gl_SubgroupID % (TILE_M / OWN_M) * OWN_M, own_n = gl_SubgroupID / (TILE_M / OWN_M) * OWN_N;
-    Sums sums[GRID_N * GRID_M];
     [[unroll]] for (uint i = 0; i < GRID_N * GRID_M; i++) sums[i] = Sums(0);
-    uint first_run = 0;
+    uint current = 0;
+    stash(current);
+    fetch(tile.first_k + STEP);
     [[dont_unroll]] for (uint k = tile.first_k; k < tile.end_k; k += STEP) {
-        stash(first_run);
+        uint next = STAGES == 1 ? 0 : current ^ RUNS;
         barrier();
-        if (k + STEP < tile.end_k) fetch(k + STEP);
-        [[unroll]] for (uint run = 0; run < RUNS; run += MATRIX_K / 8) {
-            Weights w[GRID_M];
-            [[unroll]] for (uint i = 0; i < GRID_M; i++) {
-                uint start = (own_m + i * MATRIX_M) * PITCH + first_run + run;
-                coopMatLoad(w[i], staged, start, PITCH, gl_CooperativeMatrixLayoutColumnMajor);
-            }
-            [[unroll]] for (uint j = 0; j < GRID_N; j++) {
-                Inputs x;
-                uint start = (TILE_M + own_n + j * MATRIX_N) * PITCH + first_run + run;
-                coopMatLoad(x, staged, start, PITCH, gl_CooperativeMatrixLayoutRowMajor);
-                [[unroll]] for (uint i = 0; i < GRID_M; i++) {
-                    sums[j * GRID_M + i] = coopMatMulAdd(x, w[i], sums[j * GRID_M + i]);
-                }
-            }
+        if (STAGES == 1) {
+            multiply(current, own_n, own_m);
+            barrier();
         }
-        if (STAGES == 1) barrier();
-        else first_run ^= RUNS;
+        stash(next);
+        fetch(k + 2 * STEP);
+        if (STAGES == 2) multiply(current, own_n, own_m);
+        current = next;
     }
 
     barrier();

@@ -1,6 +1,6 @@
 // The skeleton of a product with up to 8 rows of x (here *columns*), which is bound by reading w.
 //
-//              K, in pieces                 A workgroup takes TILES tiles of ROWS rows, one after
+//              K, in pieces                 A workgroup takes `tiles` of ROWS rows, one after
 //         +--+--+--+--+--+--+--+--+         another. A thread keeps to one row, and takes every
 //    ROWS | 0| 1| 2| 0| 1| 2| 0| 1|         SLICES-th piece of it, UNROLL pieces at a time. x waits
 //         +--+--+--+--+--+--+--+--+         in shared memory, CHUNK pieces of it at once.
@@ -21,11 +21,11 @@ shared float partial_sums[MATRICES * COLUMNS * THREADS];
 shared float partial_squares[COLUMNS * SUBGROUPS];
 
 float total(uint matrix, uint column, uint row) {
-    float sum = 0;
+    vec4 sums = vec4(0);  // four short chains of additions, for the latency
     [[unroll]] for (uint slice = 0; slice < SLICES; slice++) {
-        sum += partial_sums[(matrix * COLUMNS + column) * THREADS + slice * ROWS + row];
+        sums[slice % 4] += partial_sums[(matrix * COLUMNS + column) * THREADS + slice * ROWS + row];
     }
-    return sum;
+    return sums.x + sums.y + (sums.z + sums.w);
 }
 
 // What a thread needs to finish one result. It is read while the first weights are on their way.
@@ -61,7 +61,7 @@ void finish_result(Finish finish, uint column, uint row) {
     if (GAIN_TYPE != ABSENT) {
         float squares = 0;
         [[unroll]] for (uint i = 0; i < SUBGROUPS; i++) squares += partial_squares[column * SUBGROUPS + i];
-        norm = inversesqrt(squares / p.k + EPS);
+        norm = inversesqrt(squares / p.k + p.eps);
     }
     float value = norm * total(0, column, row);
     if (GLU != NO_GLU) value = glu(GLU, value, norm * total(MATRICES - 1, column, row));
@@ -83,7 +83,7 @@ void main() {
     uint group = group_id(), batch = 0, matrix = 0;
     uint64_t x = p.x;
     if (BATCHED) {
-        uint groups_per_batch = ceil_div(p.m, ROWS * TILES);
+        uint groups_per_batch = ceil_div(p.m, ROWS * p.tiles);
         batch = group / groups_per_batch;
         group %= groups_per_batch;
         uint outer = batch / p.inner_batches, inner = batch % p.inner_batches;
@@ -94,15 +94,15 @@ void main() {
     }
 
     float squares[COLUMNS];
-    for (uint tile = 0; tile < TILES; tile++) {
-        uint first_row = (group * TILES + tile) * ROWS;
-        if (TILES > 1 && first_row >= p.m) break;
+    [[dont_unroll]] for (uint tile = 0; tile < p.tiles; tile++) {
+        uint first_row = (group * p.tiles + tile) * ROWS;
+        if (first_row >= p.m) break;
         uint row = matrix * p.m + min(first_row + own_row, p.m - 1);
         float sums[MATRICES * COLUMNS];
         [[unroll]] for (uint i = 0; i < MATRICES * COLUMNS; i++) sums[i] = 0;
         Finish finish;
 
-        for (uint first = 0; first < pieces; first += SLICES * UNROLL) {
+        [[dont_unroll]] for (uint first = 0; first < pieces; first += SLICES * UNROLL) {
             Piece fetched[MATRICES * UNROLL];
             [[unroll]] for (uint i = 0; i < MATRICES * UNROLL; i++) {
                 uint64_t w = i % MATRICES == 0 ? p.w : p.w_up;

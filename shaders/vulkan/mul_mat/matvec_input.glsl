@@ -5,7 +5,9 @@
     uint64_t factors, ids; \
     uint m, k, w_pitch, x_pitch, addend_pitch; \
     uint inner_batches, x_outer_pitch, x_inner_pitch; \
-    uint id_pitch, id_limit;
+    uint id_pitch, id_limit; \
+    uint tiles; \
+    float eps;
 #include "operand.glsl"
 
 layout(constant_id = 0) const uint W_TYPE = F16;
@@ -16,22 +18,20 @@ layout(constant_id = 4) const uint COLUMNS = 1;
 layout(constant_id = 5) const uint ROWS = 16;
 layout(constant_id = 6) const uint UNROLL = 4;
 layout(constant_id = 7) const uint CHUNK = 64;  // a multiple of SLICES * UNROLL
-layout(constant_id = 8) const uint TILES = 1;
-layout(constant_id = 9) const bool BATCHED = false;
-layout(constant_id = 10) const uint ID_TYPE = ABSENT;  // of experts if BATCHED, of rows if SCATTERS
-layout(constant_id = 11) const bool SCATTERS = false;
-layout(constant_id = 12) const uint OUT_TYPE = F32;
-layout(constant_id = 13) const uint GAIN_TYPE = ABSENT;
-layout(constant_id = 14) const float EPS = 0;
-layout(constant_id = 15) const uint GLU = 0;
-layout(constant_id = 16) const bool ADDS = false;
-layout(constant_id = 17) const uint POSITION_TYPE = ABSENT;
-layout(constant_id = 18) const uint HEAD_LEN = 2;
-layout(constant_id = 19) const uint ROPE_DIMS = 2;
-layout(constant_id = 20) const float TURNS_HIGH = 0;
-layout(constant_id = 21) const float TURNS_LOW = 0;
-layout(constant_id = 22) const float RATIO_HIGH = 0;
-layout(constant_id = 23) const float RATIO_LOW = 0;
+layout(constant_id = 8) const bool BATCHED = false;
+layout(constant_id = 9) const uint ID_TYPE = ABSENT;  // of experts if BATCHED, of rows if SCATTERS
+layout(constant_id = 10) const bool SCATTERS = false;
+layout(constant_id = 11) const uint OUT_TYPE = F32;
+layout(constant_id = 12) const uint GAIN_TYPE = ABSENT;
+layout(constant_id = 13) const uint GLU = 0;
+layout(constant_id = 14) const bool ADDS = false;
+layout(constant_id = 15) const uint POSITION_TYPE = ABSENT;
+layout(constant_id = 16) const uint HEAD_LEN = 2;
+layout(constant_id = 17) const uint ROPE_DIMS = 2;
+layout(constant_id = 18) const float TURNS_HIGH = 0;
+layout(constant_id = 19) const float TURNS_LOW = 0;
+layout(constant_id = 20) const float RATIO_HIGH = 0;
+layout(constant_id = 21) const float RATIO_LOW = 0;
 #define ROPE_FREQUENCIES vec4(TURNS_HIGH, TURNS_LOW, RATIO_HIGH, RATIO_LOW)
 
 // Eight values of x, times their gain. Their squares, before the gain, are added to `squares`.

@@ -27,8 +27,9 @@ void stage_chunk(Row x, uint column, uint first, uint count, inout float squares
     for (uint part = gl_LocalInvocationIndex; part < 2 * count; part += THREADS) {
         uint index = first * UNIT + 16 * part;
         mat2x4 low = load_input(x, index, squares), high = load_input(x, index + 8, squares);
-        float largest = uintBitsToFloat(max(largest_magnitude(low), largest_magnitude(high)));
-        float factor = largest > 1e-36 ? 127 / largest : 0, scale = largest / 127;
+        uint bits = max(largest_magnitude(low), largest_magnitude(high));
+        float largest = uintBitsToFloat(max(bits, floatBitsToUint(1e-36)));
+        float factor = 127 / largest, scale = largest * (1.0 / 127);
         ivec4 codes = ivec4(round_to_bytes(low[0], factor), round_to_bytes(low[1], factor),
                             round_to_bytes(high[0], factor), round_to_bytes(high[1], factor));
         int sum = 0;
@@ -39,7 +40,7 @@ void stage_chunk(Row x, uint column, uint first, uint count, inout float squares
 }
 
 void add_piece(inout float sum, Piece weights, uint column, uint piece) {
-    Scales scales = header_scales(W_TYPE, weights.header);
+    Scales scales = packed_scales(W_TYPE, weights);
     uint zero = format_of(W_TYPE).zero;
     [[unroll]] for (uint part = 0; part < 2; part++) {
         ivec4 codes = staged_codes[(column * CHUNK + piece) * 2 + part];

@@ -72,7 +72,7 @@ void stage_w(uint k) {
     } else {
         for (uint line = thread; line < TILE_M; line += THREADS) {
             PackedUnit unit = fetch_unit(w_row(line), k / UNIT);
-            Scales scales = header_scales(W_TYPE, unit.header);
+            Scales scales = packed_scales(W_TYPE, unit);
             [[unroll]] for (uint word = 0; word < 8; word++) {
                 staged[line * PITCH + word] = word_values(W_TYPE, packed_codes(W_TYPE, unit, word), scales, word);
             }

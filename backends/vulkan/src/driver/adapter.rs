@@ -28,7 +28,7 @@ pub struct Caps {
     pub integer_dot: bool,
     /// M, N and K of a subgroup's f16 matrix product into f32.
     pub coopmat: Option<[usize; 3]>,
-    /// Workgroups of 128 and 256 threads multiply f16 matrices whose extents are multiples of 32.
+    /// A workgroup of 128 threads multiplies f16 matrices whose extents are multiples of 32.
     pub coopmat2: bool,
 }
 
@@ -147,10 +147,7 @@ impl Adapter {
         let computing =
             (0..).zip(families).filter(|(_, f)| f.queue_flags.contains(vk::QueueFlags::COMPUTE));
         let (queue_family, _) = computing
-            .min_by_key(|(_, family)| {
-                family.queue_flags.contains(vk::QueueFlags::GRAPHICS)
-                    != (crate::settings::tune("gfx", 0) == 1)
-            })
+            .min_by_key(|(_, family)| family.queue_flags.contains(vk::QueueFlags::GRAPHICS))
             .ok_or_else(|| lacks("a compute queue"))?;
 
         let mut core11 = vk::PhysicalDeviceVulkan11Properties::default();
@@ -279,7 +276,7 @@ impl Adapter {
         // SAFETY: the device has the extension.
         unsafe { self.instance.raw.get_physical_device_features2(self.raw, &mut query) };
         let shapes = coopmat2::flexible_dimensions(&self.instance, self.raw);
-        tracing::trace!("{shapes:?}");
+
         let serves = |threads: u32| {
             shapes.iter().any(|shape| {
                 (shape.scope, shape.invocations, shape.types)
@@ -287,7 +284,7 @@ impl Adapter {
                     && shape.granularity.iter().all(|&step| step <= 32)
             })
         };
-        features.has_all() && serves(128) && serves(256)
+        features.has_all() && serves(128)
     }
 }
 

@@ -9,8 +9,8 @@ pub mod instance;
 pub mod memory;
 pub mod pipeline;
 pub mod queue;
-pub mod reads;
 pub mod quirks;
+pub mod reads;
 
 use ash::prelude::VkResult;
 use ash::vk;

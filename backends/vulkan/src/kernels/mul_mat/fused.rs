@@ -14,7 +14,7 @@ use opdock_sdk::ops::RopePairs;
 use opdock_sdk::{Binary, DType, Matcher, Node, Op, Refusal, Tensor};
 
 use super::{Addend, Epilogue, Glu, Product, Prologue, Rotation};
-use crate::dispatch::Selection;
+use crate::dispatch::{Selection, require};
 use crate::driver::adapter::Caps;
 use crate::kernels::operand::{Access, Operand, stride};
 use crate::kernels::rows::{self, Norm};
@@ -61,10 +61,6 @@ pub fn candidates(matcher: &Matcher, start: usize) -> Vec<Vec<usize>> {
     }
     groups.dedup();
     groups
-}
-
-fn require(condition: bool) -> Result<(), Refusal> {
-    if condition { Ok(()) } else { Err(Refusal::NoKernel) }
 }
 
 /// Whether the shaders can read it as dense rows, eight values at a time.

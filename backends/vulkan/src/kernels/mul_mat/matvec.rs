@@ -1,15 +1,14 @@
 //! Products with a few rows of x: the host's side of shaders/vulkan/mul_mat/matvec.glsl.
 
 use opdock_sdk::Refusal;
-use opdock_shaders as shaders;
+use opdock_shaders::{self as shaders, Shader};
 
 use super::{Product, Prologue};
-use crate::dispatch::Dispatch;
+use crate::dispatch::{Dispatch, Selection};
 use crate::driver::adapter::Caps;
 use crate::kernels::operand::{Access, Operand, dtype_code, stride};
 use crate::kernels::rope::frequencies;
 use crate::pack;
-use crate::settings::tune;
 
 /// The most rows of x in a batch.
 const MAX_COLUMNS: usize = 8;
@@ -68,58 +67,87 @@ struct Tiling {
     tiles: usize,
 }
 
+/// What differs between the two shaders.
+struct Arithmetic {
+    shader: &'static Shader,
+    piece_len: usize,
+    /// The shared memory for a piece of one column.
+    staged_bytes: usize,
+    rows: usize,
+    /// The pieces that a thread has on their way at once. More would cost it too many registers.
+    in_flight: usize,
+}
+
+static INTEGER: Arithmetic = Arithmetic {
+    shader: &shaders::MUL_MAT_MATVEC_INTEGER,
+    piece_len: pack::UNIT,
+    staged_bytes: 48,
+    rows: pack::BAND_ROWS,
+    in_flight: 2,
+};
+static FLOAT: Arithmetic = Arithmetic {
+    shader: &shaders::MUL_MAT_MATVEC_FLOAT,
+    piece_len: 8,
+    staged_bytes: 32,
+    rows: 8,
+    in_flight: 8,
+};
+
+/// About how many of these threads a core holds at once.
+const RESIDENT_THREADS: usize = 1024;
+/// A workgroup stages x once for all its tiles, but long ones leave cores idle at the end.
+const MAX_TILES: usize = 4;
+
 impl Tiling {
-    /// A row has `pieces`, of which each takes `staged_bytes` of shared memory for a column.
+    /// Aims at one wave of workgroups over `all_rows`: a second would wait out the memory's
+    /// latency again.
     fn new(
+        arithmetic: &Arithmetic,
         product: &Product,
+        all_rows: usize,
         columns: usize,
-        pieces: usize,
-        staged_bytes: usize,
         caps: &Caps,
     ) -> Self {
+        let Arithmetic { piece_len, staged_bytes, rows, in_flight, .. } = *arithmetic;
         let matrices = 1 + usize::from(product.epilogue.glu.is_some());
-        let all_rows = product.m() * product.result_rows() / columns;
-        let quantised = staged_bytes > 32;
-        let rows = if quantised { tune("ROWS", pack::BAND_ROWS) } else { tune("FROWS", 8) };
-        let tile_count = all_rows.div_ceil(rows);
-        let mut unroll = (tune(if quantised { "UNROLL" } else { "FUNROLL" }, 4) / matrices).max(1);
-        if columns > 2 || caps.software {
-            unroll = 1;
-        }
-        // Enough threads to keep the memory busy, if the rows are long enough to feed them.
-        let wanted = caps.cores * tune("FILL", 1024) / tile_count;
-        let least = (rows * columns)
-            .next_power_of_two()
-            .max(if caps.software { 16 } else { tune("LEAST", 256) })
-            .max(caps.subgroup_size);
-        let fed = rows * pieces.div_ceil(unroll);
-        let mut threads = match caps.software {
-            true => least,
-            false => (1 << wanted.max(1).ilog2())
-                .max(least)
-                .min(fed.next_power_of_two().max(128))
-                .min(caps.max_threads)
-                .min(tune("MOST", 1024)),
+        let (pieces, tile_count) = (product.k().div_ceil(piece_len), all_rows.div_ceil(rows));
+        let mut unroll = if columns > 4 { 1 } else { in_flight / matrices };
+        let to_fill = 1 << (caps.cores * RESIDENT_THREADS / tile_count).max(256).ilog2();
+        let with_work = (rows * pieces.div_ceil(unroll)).next_power_of_two().max(Dispatch::THREADS);
+        let mut threads = with_work.min(to_fill).min(caps.max_threads);
+
+        // For each column: a chunk of x, every thread's sums, and every subgroup's squares.
+        let fits = |threads: usize, chunk: usize| {
+            columns * (chunk * staged_bytes + 4 * matrices * threads + threads) <= caps.shared_bytes
         };
-        let shared = |threads: usize, chunk: usize| {
-            columns * (chunk * staged_bytes + 4 * matrices * threads + threads)
-        };
-        while shared(threads, threads / rows * unroll) > caps.shared_bytes {
-            threads /= 2;
+
+        while !fits(threads, threads / rows * unroll) {
+            if unroll > 1 { unroll /= 2 } else { threads /= 2 }
         }
+        // Short rows all get one size of chunk, and so share a pipeline.
         let mut chunk = threads / rows * unroll;
-        while chunk < pieces && shared(threads, 2 * chunk) <= caps.shared_bytes {
+        while chunk < pieces.max(128) && fits(threads, 2 * chunk) {
             chunk *= 2;
         }
-        // Workgroups beyond those that fill the device would only stage x again.
-        let resident =
-            caps.cores * if caps.software { 4 } else { tune("RESIDENT", 2048) / threads };
-        let tiles = 1 << (product.m() / rows / resident).clamp(1, 16).ilog2();
+        let tiles = (tile_count * threads).div_ceil(caps.cores * RESIDENT_THREADS).min(MAX_TILES);
         Self { threads, rows, unroll, chunk, tiles }
     }
 }
 
-pub fn dispatch(prologue: Prologue, product: &Product, caps: &Caps) -> Result<Dispatch, Refusal> {
+/// A dispatch for each product. They run side by side.
+pub fn select(prologue: Prologue, products: &[Product], caps: &Caps) -> Selection {
+    let rows_read =
+        |product: &Product| product.m() * product.ids.map_or(product.matrices(), |ids| ids.len());
+    let all_rows = products.iter().map(rows_read).sum();
+    products.iter().map(|product| dispatch(prologue, product, all_rows, caps)).collect()
+}
+
+fn dispatch(
+    prologue: Prologue,
+    product: &Product,
+    all_rows: usize,
+    caps: &Caps,
+) -> Result<Dispatch, Refusal> {
     let Product { ids: experts, epilogue, out, .. } = product;
     let (w, x) = (Operand::new(product.w)?, Operand::new(&product.x)?);
     let batches = batches(product).ok_or(Refusal::Strides)?;
@@ -145,12 +173,10 @@ pub fn dispatch(prologue: Prologue, product: &Product, caps: &Caps) -> Result<Di
         return Err(Refusal::because("gate and up are stored differently"));
     }
 
-    let (shader, tiling) = if w.tensor.dtype.is_block() && caps.integer_dot && !product.precise {
-        (&shaders::MUL_MAT_MATVEC_INTEGER, Tiling::new(product, columns, k / pack::UNIT, 48, caps))
-    } else {
-        (&shaders::MUL_MAT_MATVEC_FLOAT, Tiling::new(product, columns, k.div_ceil(8), 32, caps))
-    };
-    let Tiling { threads, rows, unroll, chunk, tiles } = tiling;
+    let rounds_x = w.tensor.dtype.is_block() && caps.integer_dot && !product.precise;
+    let arithmetic = if rounds_x { &INTEGER } else { &FLOAT };
+    let Tiling { threads, rows, unroll, chunk, tiles } =
+        Tiling::new(arithmetic, product, all_rows, columns, caps);
     let ids = experts.or(scatter.map(|(_, ids)| ids));
     let (id_pitch, id_limit) = match scatter {
         Some((_, ids)) => (stride(ids, 0), out.rows()),
@@ -160,13 +186,13 @@ pub fn dispatch(prologue: Prologue, product: &Product, caps: &Caps) -> Result<Di
     let w_pitch =
         if w.access != Access::Packed && m == 1 { w.tensor.dtype.row_bytes(k) } else { w.pitch() };
     let positions = rope.map(|rope| rope.positions);
-    Ok(Dispatch::new(shader, batches.count * m.div_ceil(rows * tiles))
+    Ok(Dispatch::new(arithmetic.shader, batches.count * m.div_ceil(rows * tiles))
         .threads(threads)
         .constants(w.constants())
         .constants(x.constants())
-        .constants([columns, rows, unroll, chunk, tiles].map(|size| size as u32))
+        .constants([columns, rows, unroll, chunk].map(|size| size as u32))
         .constants([batched.into(), dtype_code(ids), scatter.is_some().into(), out.dtype.code()])
-        .constants([dtype_code(gain), eps.to_bits(), epilogue.glu.map_or(0, |(f, _)| f as u32)])
+        .constants([dtype_code(gain), epilogue.glu.map_or(0, |(f, _)| f as u32)])
         .constants([epilogue.addend.is_some().into(), dtype_code(positions)])
         .constants(rope.into_iter().flat_map(|rope| [rope.head_len as u32, rope.dims as u32]))
         .constants(
@@ -183,7 +209,8 @@ pub fn dispatch(prologue: Prologue, product: &Product, caps: &Caps) -> Result<Di
         .read_optional(rope.and_then(|rope| rope.factors))
         .read_optional(ids)
         .uints([m, k, w_pitch, x.pitch(), epilogue.addend.map_or(0, |addend| addend.pitch)])
-        .uints([batches.inner, batches.pitches[0], batches.pitches[1], id_pitch, id_limit])
+        .uints([batches.inner, batches.pitches[0], batches.pitches[1], id_pitch, id_limit, tiles])
+        .float(eps)
         .operations(16 * batches.count * m * k)
         .blames(scatter.map_or(product.node, |(node, _)| node)))
 }

@@ -1,20 +1,22 @@
 //! Matrix products: `mul_mat`, `mul_mat_id`, `out_prod` and `conv_2d`.
 //!
 //! A few rows of x go to `matvec`. More go to a tiled kernel: `coopmat` where the device and the
-//! dtypes allow it, else `tiled`. `fused` folds neighbouring nodes into these.
+//! dtypes allow it, else `tiled`. `fused` folds neighbouring nodes into these. A driver on the
+//! processor has `software` instead.
 
 mod coopmat;
 pub mod fused;
 mod matvec;
 mod problem;
+mod software;
 mod tiled;
 
-use opdock_sdk::{Binary, Node, Op, Refusal, Tensor};
+use opdock_sdk::{Binary, Node, Op, Refusal, Tensor, TensorType};
 use opdock_shaders as shaders;
 
 pub use self::tiled::conv_2d;
 use super::operand::stride;
-use crate::dispatch::{Dispatch, Kernel, Selection};
+use crate::dispatch::{Dispatch, Selection, require};
 use crate::driver::adapter::Caps;
 use crate::pack;
 
@@ -130,6 +132,11 @@ impl<'a> Product<'a> {
         self.node.output().rows()
     }
 
+    /// How many matrices of w it goes through, at most.
+    fn matrices(&self) -> usize {
+        if self.ids.is_some() { self.w.shape[0].max(1) } else { self.result_rows() / self.n() }
+    }
+
     /// The rows of the result in one batch.
     fn n(&self) -> usize {
         match self.ids {
@@ -139,39 +146,40 @@ impl<'a> Product<'a> {
     }
 }
 
+/// A contiguous tensor as a matrix.
+fn as_rows(tensor: &Tensor, rows: usize, row_len: usize) -> Tensor {
+    let ty = TensorType::new(tensor.dtype, [rows, row_len]);
+    Tensor { strides: ty.dense_strides(), ty, ..tensor.clone() }
+}
+
 /// Where one matrix serves every batch of a contiguous x, those batches are just more rows.
 fn as_one_matrix(w: &Tensor, x: &Tensor) -> Tensor {
-    let mut x = x.clone();
-    if w.shape[..w.rank() - 2].iter().all(|&extent| extent == 1) && x.is_contiguous() {
-        x.ty.shape = vec![x.outer_shape().iter().product(), x.row_len()];
-        x.strides = x.dense_strides();
+    let is_one = w.shape[..w.rank() - 2].iter().all(|&extent| extent == 1);
+    if is_one && x.is_contiguous() {
+        as_rows(x, x.outer_shape().iter().product(), x.row_len())
+    } else {
+        x.clone()
     }
-    x
 }
 
 /// The kernel of products that share their x.
 fn products(prologue: Prologue, products: &[Product], caps: &Caps) -> Selection {
-    let mut kernel = Kernel::default();
-    if products.iter().all(matvec::takes) {
-        for product in products {
-            kernel.push(matvec::dispatch(prologue, product, caps)?);
-        }
-        return Ok(kernel);
+    let on_processor = products.iter().any(|product| software::takes(product, caps));
+    if !on_processor && products.iter().all(matvec::takes) {
+        return matvec::select(prologue, products, caps);
     }
     let only_adds = |Epilogue { glu, rope, scatter, .. }: &Epilogue| {
         glu.is_none() && rope.is_none() && scatter.is_none()
     };
-    if !products.iter().all(|product| only_adds(&product.epilogue)) {
-        return Err(Refusal::because("a tiled product can only add to its result"));
+    require(products.iter().all(|product| only_adds(&product.epilogue)))?;
+    match (prologue, products) {
+        _ if !on_processor && products.iter().all(|product| coopmat::takes(product, caps)) => {
+            coopmat::select(prologue, products, caps)
+        }
+        (Prologue::None, [product]) if on_processor => software::select(product, caps),
+        (Prologue::None, [product]) => tiled::select(product, caps),
+        _ => Err(Refusal::NoKernel),
     }
-    if products.iter().all(|product| coopmat::takes(product, caps)) {
-        coopmat::push(&mut kernel, prologue, products, caps)?;
-    } else if let (Prologue::None, [product]) = (prologue, products) {
-        tiled::push(&mut kernel, product, caps)?;
-    } else {
-        return Err(Refusal::because("the plain tier reads x as it is"));
-    }
-    Ok(kernel)
 }
 
 /// The kernel of one `mul_mat`, `mul_mat_id` or `out_prod`.

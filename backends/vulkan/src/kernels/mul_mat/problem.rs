@@ -1,13 +1,12 @@
 //! The parameters of the tiled kernels: the host's side of shaders/vulkan/mul_mat/tile.glsl.
 
-use opdock_sdk::{Node, Refusal, Tensor};
+use opdock_sdk::{Refusal, Tensor};
 use opdock_shaders::{self as shaders, Shader};
 
 use super::{Addend, Product};
 use crate::dispatch::{Dispatch, Kernel, Span};
 use crate::driver::adapter::Caps;
 use crate::kernels::operand::{Operand, stride};
-use crate::settings::tune;
 
 const MAX_BATCH_AXES: usize = 6;
 /// A split of K is a multiple of this, and so of every kernel's step.
@@ -49,14 +48,14 @@ pub struct ExpertTiles {
 }
 
 impl ExpertTiles {
+    /// Appends the dispatch that lists them, if the product has experts.
     pub fn sort(
         kernel: &mut Kernel,
-        node: &Node,
-        ids: &Tensor,
-        experts: usize,
+        product: &Product,
         tile_n: usize,
         caps: &Caps,
-    ) -> Self {
+    ) -> Option<Self> {
+        let (ids, experts) = (product.ids?, product.w.shape[0]);
         let count = ids.len() / tile_n + experts;
         let (tiles, slots) = (kernel.scratch(16 * count), kernel.scratch(4 * ids.len()));
         kernel.push(
@@ -67,9 +66,9 @@ impl ExpertTiles {
                 .write(&tiles)
                 .write(&slots)
                 .uints([ids.len(), ids.row_len(), experts, stride(ids, 1), stride(ids, 0), tile_n])
-                .blames(node),
+                .blames(product.node),
         );
-        Self { tiles, slots, count: if experts == 0 { 0 } else { count } }
+        Some(Self { tiles, slots, count: if experts == 0 { 0 } else { count } })
     }
 }
 
@@ -92,8 +91,8 @@ pub struct Tiles {
     pub shader: &'static Shader,
     pub m: usize,
     pub n: usize,
-    /// K may be split until the grid has about this many times as many workgroups.
-    pub spare: usize,
+    /// Splitting K this many ways would fill the device.
+    pub splits: usize,
 }
 
 impl<'a> Problem<'a> {
@@ -127,10 +126,9 @@ impl<'a> Problem<'a> {
     ) {
         let Self { w, x, m, n, k, experts, out, .. } = self;
         // Splits cost scratch, and a large result fills the device without them.
-        let most_splits =
-            if out.len() < 1 << 24 { k / tune("MINSPLIT", 2 * SPLIT_GRANULE) } else { 1 };
+        let most_splits = if out.len() < 1 << 24 { k / (2 * SPLIT_GRANULE) } else { 1 };
         let split_len = k
-            .div_ceil(tiles.spare.min(most_splits).max(1))
+            .div_ceil(tiles.splits.min(most_splits).max(1))
             .max(1)
             .next_multiple_of(SPLIT_GRANULE)
             .min(MAX_SPLIT_LEN);

@@ -3,12 +3,14 @@
 use opdock_sdk::{Refusal, Tensor};
 use opdock_shaders as shaders;
 
-use super::Product;
 use super::problem::{ExpertTiles, Problem, Side, Tiles};
+use super::{Product, as_rows};
 use crate::dispatch::{Dispatch, Kernel, Selection};
 use crate::driver::adapter::Caps;
 use crate::kernels::operand::{Access, stride};
-use crate::settings::tune;
+
+/// The shared memory for each row of w or x in a tile.
+const STAGED_ROW_BYTES: usize = 144;
 
 /// What the index along an operand's stored rows is.
 #[derive(Clone, Copy)]
@@ -34,9 +36,11 @@ impl Tiling {
         let (tile_m, tile_n) = Self::LARGE.tile;
         let fills =
             m >= tile_m && n >= tile_n && (m / tile_m) * (n / tile_n) * batches >= caps.cores;
-        let large =
-            Self { tile: (tune("PM", 128), tune("PN", 64)), own: (tune("POM", 8), tune("PON", 8)) };
-        if fills && (tile_m + tile_n) * 144 <= caps.shared_bytes { large } else { Self::SMALL }
+        if fills && (tile_m + tile_n) * STAGED_ROW_BYTES <= caps.shared_bytes {
+            Self::LARGE
+        } else {
+            Self::SMALL
+        }
     }
 
     fn push(
@@ -49,8 +53,8 @@ impl Tiling {
     ) {
         let Self { tile: (m, n), own } = self;
         let count = problem.m.div_ceil(m) * problem.n.div_ceil(n) * problem.batches();
-        let spare = if caps.software { 1 } else { 4 * caps.cores / count };
-        problem.push(kernel, Tiles { shader: &shaders::MUL_MAT_TILED, m, n, spare }, |dispatch| {
+        let splits = if caps.software { 1 } else { 4 * caps.cores / count };
+        problem.push(kernel, Tiles { shader: &shaders::MUL_MAT_TILED, m, n, splits }, |dispatch| {
             more(dispatch)
                 .threads(m / own.0 * n / own.1)
                 .constants(problem.x.constants)
@@ -63,30 +67,24 @@ impl Tiling {
 /// An `out_prod` with at most this many rows in its result, or terms in each sum, needs no tiles.
 const NARROW: usize = 4;
 
-pub(super) fn push(kernel: &mut Kernel, product: &Product, caps: &Caps) -> Result<(), Refusal> {
-    let (m, n, x) = (product.m(), product.n(), Side::of(&product.x)?);
-    if product.outer && product.w.dtype.is_float() && n.min(product.k()) <= NARROW {
+pub(super) fn select(product: &Product, caps: &Caps) -> Selection {
+    let (mut kernel, m, x) = (Kernel::default(), product.m(), Side::of(&product.x)?);
+    if product.outer && product.w.dtype.is_float() && product.n().min(product.k()) <= NARROW {
         let tile_m = Dispatch::THREADS;
-        let spare = 8 * caps.cores / (product.result_rows() * m.div_ceil(tile_m));
-        let tiles = Tiles { shader: &shaders::MUL_MAT_NARROW, m: tile_m, n: 1, spare };
+        let splits = 8 * caps.cores / (product.result_rows() * m.div_ceil(tile_m));
+        let tiles = Tiles { shader: &shaders::MUL_MAT_NARROW, m: tile_m, n: 1, splits };
         Problem::new(product, x, None)?
-            .push(kernel, tiles, |dispatch| dispatch.constants([product.x.dtype.code()]));
-        return Ok(());
+            .push(&mut kernel, tiles, |dispatch| dispatch.constants([product.x.dtype.code()]));
+        return Ok(kernel);
     }
-    let (tiling, experts) = match product.ids {
-        Some(ids) => {
-            let experts = product.w.shape[0];
-            let tiling = Tiling::new(m, n / experts.max(1), experts, caps);
-            (
-                tiling,
-                Some(ExpertTiles::sort(kernel, product.node, ids, experts, tiling.tile.1, caps)),
-            )
-        }
-        None => (Tiling::new(m, n, product.result_rows() / n, caps), None),
-    };
+    let tiling =
+        Tiling::new(m, product.result_rows() / product.matrices(), product.matrices(), caps);
+    let experts = ExpertTiles::sort(&mut kernel, product, tiling.tile.1, caps);
     let order = if product.outer { Order::AcrossK } else { Order::AlongK };
-    tiling.push(kernel, &Problem::new(product, x, experts)?, [order; 2], caps, |dispatch| dispatch);
-    Ok(())
+    tiling.push(&mut kernel, &Problem::new(product, x, experts)?, [order; 2], caps, |dispatch| {
+        dispatch
+    });
+    Ok(kernel)
 }
 
 /// A product of each image's patches, which are never stored, with the filters. `geometry` is the
@@ -98,15 +96,11 @@ pub fn conv_2d(
     out: &Tensor,
     caps: &Caps,
 ) -> Selection {
-    let mut flat = filters.clone();
-    flat.ty.shape = vec![filters.shape[0], filters.shape[1..].iter().product()];
-    flat.strides = flat.dense_strides();
-    let mut kernel = Kernel::default();
-    let mut x = Side::of(&flat)?;
     if !filters.is_contiguous() {
         return Err(Refusal::Strides);
     }
-    x.span = filters.into();
+    let flat = as_rows(filters, filters.shape[0], filters.shape[1..].iter().product());
+    let (mut kernel, x) = (Kernel::default(), Side::of(&flat)?);
     let constants = [images.dtype.code(), Access::Strided as u32];
     let problem = Problem {
         w: Side {
