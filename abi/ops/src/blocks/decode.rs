@@ -71,7 +71,7 @@ fn fields<const N: usize, const BITS: usize, const RUN: usize>(bytes: &[u8]) -> 
     let mut unpacked = [0; N];
     for (i, plane) in unpacked.as_chunks_mut::<RUN>().0.iter_mut().enumerate() {
         for (field, byte) in plane.iter_mut().zip(runs[i / per_byte]) {
-            *field = (byte >> (i % per_byte * BITS)) & ((1 << BITS) - 1);
+            *field = (byte >> (i % per_byte * BITS)) & (u8::MAX >> (8 - BITS));
         }
     }
     unpacked
@@ -97,6 +97,18 @@ fn centred(code: u8, zero: i32) -> f32 {
 fn expand(codes: &[u8], values: &mut [f32], value_of: impl Fn(u8) -> f32) {
     for (value, &code) in values.iter_mut().zip(codes) {
         *value = value_of(code);
+    }
+}
+
+/// Applies `rescale` to each run of 16 values, with its scale. The codes are expanded first, in one
+/// long loop: the compiler does not vectorise that work in runs as short as these.
+#[inline(always)]
+fn rescale_runs(values: &mut [f32; 256], scales: &[u8], rescale: impl Fn(f32, u8) -> f32) {
+    for (values, &scale) in values.as_chunks_mut::<16>().0.iter_mut().zip(scales) {
+        // Without the hint, AVX-512 code puts a different run in each lane, and gathers.
+        for value in std::hint::black_box(values) {
+            *value = rescale(*value, scale);
+        }
     }
 }
 
@@ -147,7 +159,7 @@ fn q5_1(block: &[u8; 24], values: &mut [f32; 32]) {
 #[inline(always)]
 fn q8_0(block: &[u8; 34], values: &mut [f32; 32]) {
     let d = half_at(block, 0);
-    expand(&block[2..], values, |code| d * f32::from(code as i8));
+    expand(&fields::<32, 8, 32>(&block[2..]), values, |code| d * f32::from(code as i8));
 }
 
 /// A byte for every 16 values, its scale below its minimum; 2 bits × 32; `d`; `m`. A value is
@@ -155,11 +167,10 @@ fn q8_0(block: &[u8; 34], values: &mut [f32; 32]) {
 #[inline(always)]
 fn q2_k(block: &[u8; 84], values: &mut [f32; 256]) {
     let (d, m) = (half_at(block, 80), half_at(block, 82));
-    let codes = fields::<256, 2, 32>(&block[16..]);
-    for ((codes, values), byte) in groups::<16>(&codes, values).zip(block) {
-        let (step, offset) = (d * f32::from(byte & 15), m * f32::from(byte >> 4));
-        expand(codes, values, |code| step * f32::from(code) - offset);
-    }
+    expand(&fields::<256, 2, 32>(&block[16..]), values, f32::from);
+    rescale_runs(values, block, |code, byte| {
+        d * f32::from(byte & 15) * code - m * f32::from(byte >> 4)
+    });
 }
 
 /// The codes' top bits, 1 bit × 32; their low 2 bits × 32; the scales' low 4 bits × 8; their top
@@ -169,10 +180,8 @@ fn q3_k(block: &[u8; 110], values: &mut [f32; 256]) {
     let d = half_at(block, 108);
     let codes = joined(fields::<256, 2, 32>(&block[32..]), 2, fields::<256, 1, 32>(block));
     let scales = joined(fields::<16, 4, 8>(&block[96..]), 4, fields::<16, 2, 4>(&block[104..]));
-    for ((codes, values), scale) in groups::<16>(&codes, values).zip(scales) {
-        let step = d * centred(scale, 32);
-        expand(codes, values, |code| step * centred(code, 4));
-    }
+    expand(&codes, values, |code| centred(code, 4));
+    rescale_runs(values, &scales, |code, scale| d * centred(scale, 32) * code);
 }
 
 /// Applies the 16 bytes that start a `q4_k` or `q5_k` block: `d`; `m`; four scales; four minima;
@@ -212,10 +221,8 @@ fn q5_k(block: &[u8; 176], values: &mut [f32; 256]) {
 fn q6_k(block: &[u8; 210], values: &mut [f32; 256]) {
     let d = half_at(block, 208);
     let codes = joined(fields::<256, 4, 64>(block), 4, fields::<256, 2, 32>(&block[128..]));
-    for ((codes, values), &scale) in groups::<16>(&codes, values).zip(&block[192..]) {
-        let step = d * f32::from(scale as i8);
-        expand(codes, values, |code| step * centred(code, 32));
-    }
+    expand(&codes, values, |code| centred(code, 32));
+    rescale_runs(values, &block[192..], |code, scale| d * f32::from(scale as i8) * code);
 }
 
 /// Writes step·level for 4-bit indices into `levels`.

@@ -56,13 +56,21 @@ fn largest_magnitude(values: &[f32; 32]) -> f32 {
     f32::from_bits(values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest)))
 }
 
+/// The low byte of a small number's whole part. Unlike `as`, this vectorises.
+#[inline(always)]
+fn whole_part(level: f32) -> u8 {
+    /// Adding this leaves a small integer in the low bits.
+    const ALIGNER: f32 = (3 << 22) as f32;
+    let finite = if level.is_finite() { level } else { 0.0 };
+    (finite.trunc() + ALIGNER).to_bits() as u8
+}
+
 /// The whole part of each value's `level`, up to `top`.
 #[inline(always)]
 fn codes(values: &[f32; 32], top: u8, level: impl Fn(f32) -> f32) -> [u8; 32] {
     let mut codes = [0; 32];
     for (code, &value) in codes.iter_mut().zip(values) {
-        let level = level(value);
-        *code = if level.is_finite() { (level as u8).min(top) } else { 0 };
+        *code = whole_part(level(value)).min(top);
     }
     codes
 }
@@ -117,8 +125,7 @@ fn q8_0(values: &[f32; 32], block: &mut [u8]) {
     let per_step = reciprocal(step);
     for (byte, value) in block[2..34].iter_mut().zip(values) {
         let level = value * per_step;
-        *byte =
-            if level.is_finite() { (level + NEARLY_HALF.copysign(level)) as i8 as u8 } else { 0 };
+        *byte = whole_part(level + NEARLY_HALF.copysign(level));
     }
 }
 

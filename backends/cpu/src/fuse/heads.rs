@@ -21,7 +21,7 @@ pub fn fuse(matcher: &mut Matcher, start: usize) {
             continue;
         }
         let mut longer = [&group[..], &chain_from(matcher, next)].concat();
-        while longer.len() > group.len() && read(&members(nodes, &longer)).is_none() {
+        while longer.len() > group.len() && elided(matcher, &longer).is_none() {
             longer.pop();
         }
         if longer.len() == group.len() {
@@ -31,9 +31,7 @@ pub fn fuse(matcher: &mut Matcher, start: usize) {
         chain_ends.push(group.len());
     }
     for group in chain_ends.into_iter().rev().filter(|&end| end > 1).map(|end| &group[..end]) {
-        let is_link = |pair: &&[usize]| matcher.sole_reader(pair[0]) == Some(pair[1]);
-        let links = group.windows(2).filter(is_link);
-        let elided = links.map(|pair| nodes[pair[0]].output().storage).collect();
+        let elided = elided(matcher, group).unwrap_or_default();
         let ops: Vec<_> = group.iter().map(|&node| nodes[node].op.as_str()).collect();
         if matcher.fuse(Fusion { label: ops.join("+"), elided, ..Fusion::new(group, 0) }) {
             return;
@@ -47,8 +45,13 @@ pub fn select(group: &[&Node], program: &mut Program) -> Result<(), Refusal> {
     rope::chains(&chains, rotation, program)
 }
 
-fn members<'a>(nodes: &'a [Node], group: &[usize]) -> Vec<&'a Node> {
-    group.iter().map(|&node| &nodes[node]).collect()
+/// The storages that a valid group never writes. No other node may need them.
+fn elided(matcher: &Matcher, group: &[usize]) -> Option<Vec<u32>> {
+    let members = Vec::from_iter(group.iter().map(|&node| &matcher.nodes()[node]));
+    let (chains, _) = read(&members)?;
+    let results = members.iter().map(|node| node.output());
+    let unwritten = results.filter(|&result| chains.iter().all(|chain| chain.out != result));
+    unwritten.map(|result| matcher.is_internal(result, group).then_some(result.storage)).collect()
 }
 
 /// `first` and its line of sole readers, as far as their ops could continue a chain.

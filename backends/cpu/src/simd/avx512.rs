@@ -49,7 +49,7 @@ impl Simd for Avx512 {
     #[inline(always)]
     unsafe fn stream(self, bytes: &[u8; 64], line: &mut Line) {
         // SAFETY: `self` proves the features, a line is aligned, and the caller fences.
-        unsafe { _mm512_stream_ps(line.0.as_mut_ptr(), cast(*bytes)) }
+        unsafe { _mm512_stream_ps(line.0.as_mut_ptr(), self.load_words(bytes).as_floats().0) }
     }
 
     intrinsics! {

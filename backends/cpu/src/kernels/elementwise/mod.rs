@@ -13,7 +13,7 @@ use half::{bf16, f16};
 use opdock_sdk::{Binary, DType, Refusal, Tensor, Unary};
 
 use super::Kernel;
-use super::streaming::{self, BURST, Stream};
+use super::streaming::{self, Stream};
 use super::tiles::{PIECE, Tiles, steps};
 use crate::pool::{BadIndex, Tasks};
 use crate::program::Program;
@@ -163,15 +163,16 @@ impl<'a, const N: usize> Staging<'a, N> {
             function.apply(s, values, out);
             return true;
         }
-        let (len, lead) = (out.len(), streaming::lead(out).min(out.len()));
+        let bursts = streaming::bursts(out);
         let (mut stream, buffer) = (Stream(cast_slice_mut(out)), cast_slice_mut(self.out));
-        for burst in steps(0..lead, PIECE).chain(steps(lead..len, BURST / size_of::<E>())) {
+        for burst in bursts {
             let (results, mut parts) = (&mut buffer[..burst.len()], values);
             for part in &mut parts {
                 *part = &part[burst.clone()];
+                streaming::read_ahead(part);
             }
             function.apply(s, parts, results);
-            stream.write(cast_slice(results));
+            stream.write(s, cast_slice(results));
         }
         true
     }

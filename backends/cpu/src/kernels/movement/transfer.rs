@@ -5,7 +5,7 @@ use std::ops::Range;
 use opdock_sdk::DType;
 
 use crate::kernels::Kernel;
-use crate::kernels::streaming::{self, Stream};
+use crate::kernels::streaming;
 use crate::kernels::tiles::{PIECE, Tiles, steps};
 use crate::pool::{BadIndex, Tasks};
 use crate::program::Program;
@@ -141,7 +141,7 @@ unsafe impl Kernel for Transfer {
                     let (from, to) = (from.span(&rest), to.span(&rest));
                     // SAFETY: the row is this task's to write.
                     match (from.as_slice(), unsafe { to.as_mut_slice() }) {
-                        (Some(bytes), Some(to)) if streams => Stream(to).write(bytes),
+                        (Some(bytes), Some(to)) if streams => streaming::copy(s, bytes, to),
                         _ => transfer_row(s, from, to, buffer),
                     }
                 }
