@@ -1,17 +1,17 @@
-//! Zeroed memory, on huge pages where it is large enough for them.
+//! Zeroed memory, on huge pages where it is large enough for them; or the host's own.
 
 use memmap2::{MmapOptions, MmapRaw};
-use opdock_sdk::{Error, Result};
+use opdock_sdk::{Error, HostMemory, Result};
 
 use crate::view::Address;
 
 const HUGE_PAGE: usize = 2 << 20;
 
-/// An anonymous mapping. Its pages cost nothing until they are touched.
+/// An anonymous mapping, whose pages cost nothing until they are touched; or imported memory.
 pub struct Buffer {
-    map: MmapRaw,
-    /// Where the buffer starts in the mapping: on a huge page's boundary, if it spans one.
-    start: usize,
+    /// On a huge page's boundary, if the mapping spans one.
+    start: Address,
+    _map: Option<MmapRaw>,
 }
 
 impl Buffer {
@@ -27,11 +27,17 @@ impl Buffer {
         if let Err(cause) = map.advise(memmap2::Advice::HugePage) {
             tracing::debug!("no huge pages: {cause}");
         }
-        Ok(Self { map: map.into(), start })
+        let map = MmapRaw::from(map);
+        Ok(Self { start: Address(map.as_mut_ptr().wrapping_add(start)), _map: Some(map) })
+    }
+
+    /// Memory that the host keeps alive.
+    pub fn imported(memory: HostMemory) -> Self {
+        Self { start: Address(memory.address.as_ptr()), _map: None }
     }
 
     /// The address `offset` bytes in.
     pub fn at(&self, offset: usize) -> Address {
-        Address(self.map.as_mut_ptr().wrapping_add(self.start + offset))
+        Address(self.start.0.wrapping_add(offset))
     }
 }

@@ -4,8 +4,8 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use opdock_sdk::{
-    Buffers, Cancel, Device, Error, Fusion, Group, Node, PackWeights, Packing, Prepare, Refusal,
-    Result, Subgraph, Tensor, Usage,
+    Buffers, Cancel, Device, Error, Fusion, Group, HostMemory, Import, Node, PackWeights, Packing,
+    Prepare, Refusal, Result, Subgraph, Tensor, Usage,
 };
 
 use crate::buffer::Buffer;
@@ -141,6 +141,12 @@ fn explain(failure: Failure, names: &[String]) -> Error {
             let error = Error::bad_index(&names[step]);
             Error::new(error.kind, format!("{error} ({index}, for an axis of {extent})"))
         }
+    }
+}
+
+impl Import for CpuDevice {
+    unsafe fn import(&mut self, memory: HostMemory) -> Result<Buffer> {
+        Ok(Buffer::imported(memory))
     }
 }
 

@@ -19,4 +19,4 @@ mod view;
 
 pub use plugin::Cpu;
 
-opdock_sdk::export!(Cpu: prepare, pack_weights);
+opdock_sdk::export!(Cpu: prepare, pack_weights, host_import);

@@ -3,7 +3,8 @@
 use std::num::NonZero;
 
 use opdock_sdk::{
-    BufferInfo, DeviceInfo, DeviceKind, Error, Heap, OptionInfo, Options, Plugin, Result,
+    BufferInfo, DeviceInfo, DeviceKind, Error, Heap, HostImport, OptionInfo, Options, Plugin,
+    Result,
 };
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
@@ -102,7 +103,7 @@ impl Plugin for Cpu {
                 alignment: align_of::<Line>(),
                 max_size: size,
                 host_visible: true,
-                host_import: None,
+                host_import: Some(HostImport { alignment: 64, file_mappings: true }),
             },
         }])
     }

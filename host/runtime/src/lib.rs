@@ -42,7 +42,7 @@ pub use opdock_sdk::{
     BufferInfo, DeviceInfo, DeviceKind, ErrorKind, Heap, HostImport, Precision, ProfileMode,
 };
 pub use plan::{Estimate, MemoryUse, Plan, PlannedCopy, PlannedNode};
-pub use registry::{Builder, Device, Plugin, PluginOption, Registry, Skipped, Support};
+pub use registry::{Builder, Device, Plugin, PluginOption, Registry, Skipped, Support, run_probe};
 pub use run::{Bindings, BoundSession, GroupInfo, Progress, Run, Session, Span};
 pub use workspace::{Canceller, Loaded, Policy, Workspace};
 

@@ -1,22 +1,24 @@
 //! Times small graphs on one device. The probes go in order of importance, each sized by a smaller
 //! one before it, and those that the deadline cuts off are estimated from the rest.
 
-use std::sync::Arc;
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use memmap2::MmapMut;
 use opdock_sdk::Usage;
 
 use super::{Calibration, CalibrationSource, Link, ProductRate};
 use crate::registry::Buffer;
-use crate::{Constant, DType, Device, Error, Graph, Result, TensorType, Value, Workspace};
+use crate::{Array, Constant, DType, Device, Error, Graph, Result, TensorType, Value, Workspace};
 
-/// No probe starts after this, which leaves time for one slow shader compilation.
-const DEADLINE: Duration = Duration::from_millis(1200);
+/// No probe starts that would end after this if it were as slow as the slowest so far. Most of a
+/// slow one's time goes to compiling its shaders.
+const DEADLINE: Duration = Duration::from_millis(1700);
 /// A probe is sized to take about this long, and is repeated for about twice that.
 const PROBE_SECONDS: f64 = 0.008;
-/// The nodes in a probe of throughput. Each has weights of its own, which no cache holds yet.
+/// The nodes in a probe of throughput. Each has weights of its own.
 const LINKS: usize = 4;
+/// Weights of this size together outgrow a device's caches, as a model's do.
+const UNCACHED_BYTES: f64 = (128 << 20) as f64;
 /// The nodes in the probe of overhead.
 const TINY_NODES: usize = 64;
 /// The rows that stand for a long prompt.
@@ -36,7 +38,7 @@ pub fn measure(device: &Device) -> Calibration {
         upload: slow,
         download: slow,
     };
-    let mut meter = Meter { device, started: Instant::now(), figures };
+    let mut meter = Meter { device, started: Instant::now(), slowest: Cell::default(), figures };
     meter.attempt("overheads", Meter::overheads);
     meter.attempt("copies", Meter::copies);
     meter.attempt("bandwidth", Meter::bandwidth);
@@ -59,6 +61,8 @@ pub fn measure(device: &Device) -> Calibration {
 struct Meter<'a> {
     device: &'a Device,
     started: Instant,
+    /// The longest that one graph took to compile and time.
+    slowest: Cell<Duration>,
     figures: Calibration,
 }
 
@@ -73,7 +77,8 @@ impl Meter<'_> {
     }
 
     fn check_deadline(&self) -> Result<()> {
-        if self.started.elapsed() < DEADLINE { Ok(()) } else { Err(Error::Cancelled) }
+        let end = self.started.elapsed() + self.slowest.get();
+        if end < DEADLINE { Ok(()) } else { Err(Error::Cancelled) }
     }
 
     fn overheads(&mut self) -> Result<()> {
@@ -83,7 +88,7 @@ impl Meter<'_> {
             |nodes| self.time_chain(&workspace, &x, &vec![factor.clone(); nodes], Graph::mul);
         let (one, many) = (time(0)?, time(TINY_NODES)?);
         self.figures.node_seconds = ((many - one) / TINY_NODES as f64).max(SHORTEST);
-        self.figures.run_seconds = (one - self.figures.node_seconds).max(SHORTEST);
+        self.figures.run_seconds = (one - self.figures.node_seconds).max(one / 2.0).max(SHORTEST);
         Ok(())
     }
 
@@ -138,11 +143,22 @@ impl Meter<'_> {
                 *width.insert(if is_idle { 4096 } else { 256 * (scale as usize).clamp(1, 16) })
             }
         };
-        let (workspace, weights) = (Workspace::alone(self.device), weights(width)?);
+        let (workspace, small) = (Workspace::alone(self.device), weights(width)?);
         let flops =
-            2.0 * (MANY_ROWS * width * width) as f64 / seconds(&workspace, &weights, MANY_ROWS)?;
-        self.check_deadline()?;
-        let bytes_per_second = weights[0].bytes() as f64 / seconds(&workspace, &weights, 1)?;
+            2.0 * (MANY_ROWS * width * width) as f64 / seconds(&workspace, &small, MANY_ROWS)?;
+        let one_row = |workspace: &Workspace, weights: &[Constant]| {
+            self.check_deadline()?;
+            Ok::<_, Error>(weights[0].bytes() as f64 / seconds(workspace, weights, 1)?)
+        };
+        let cached = one_row(&workspace, &small).unwrap_or(self.figures.bytes_per_second);
+        drop(workspace);
+        let bytes = UNCACHED_BYTES.min(cached * PROBE_SECONDS) / LINKS as f64;
+        let wider = ((bytes / small[0].bytes() as f64).sqrt() * width as f64) as usize / 256 * 256;
+        let bytes_per_second = if wider > width {
+            one_row(&Workspace::alone(self.device), &weights(wider)?).unwrap_or(cached)
+        } else {
+            cached
+        };
         self.figures.products.push(ProductRate {
             dtype: dtype.to_string(),
             flops,
@@ -166,7 +182,7 @@ impl Meter<'_> {
         operands: &[Constant],
         link: fn(&mut Graph, Value, Value) -> Result<Value>,
     ) -> Result<f64> {
-        let mut graph = Graph::new();
+        let (mut graph, began) = (Graph::new(), Instant::now());
         let mut x = graph.constant("x", start);
         for operand in operands {
             let operand = graph.constant("operand", operand);
@@ -177,20 +193,16 @@ impl Meter<'_> {
         let output = graph.mul(corner, corner)?;
         let mut session = workspace.plan(&graph, [output])?.compile()?;
         let mut run = session.start();
-        fastest(|| run.execute().and_then(|()| run.finish()))
+        let seconds = fastest(|| run.execute().and_then(|()| run.finish()));
+        self.slowest.set(self.slowest.get().max(began.elapsed()));
+        seconds
     }
 }
 
-/// Untouched pages, which cost the host no memory. They are mapped so that loading releases them.
+/// Untouched pages, which cost the host no memory. They are not mapped, so no device imports them:
+/// it would read the system's one page of zeros, from its nearest cache.
 fn zeros<const N: usize>(dtype: DType, shape: [usize; N]) -> Result<Constant> {
-    let pages =
-        MmapMut::map_anon(TensorType::new(dtype, shape).bytes()).and_then(MmapMut::make_read_only);
-    Constant::mapped(
-        dtype,
-        shape,
-        Arc::new(pages.map_err(|error| Error::NoRoom(error.to_string()))?),
-        0,
-    )
+    Ok(Array::zeros(TensorType::new(dtype, shape))?.into())
 }
 
 /// The least time of several calls, after one that warms up.

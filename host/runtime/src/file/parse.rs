@@ -11,7 +11,8 @@ use crate::{Error, Result};
 const REMARKS: [&str; 3] = ["comment", "description", "$schema"];
 
 pub(super) fn file(text: &str) -> Result<GraphFile> {
-    let json = serde_json::from_str(text).map_err(|error| invalid!("bad JSON: {error}"))?;
+    let json = serde_json::from_str(&quote_non_finite(text))
+        .map_err(|error| invalid!("bad JSON: {error}"))?;
     let top = Object::new(&json, &["version", "inputs", "nodes", "outputs"])?;
     if let Some(version) = top.0.get("version").filter(|version| version.as_f64() != Some(1.0)) {
         return Err(invalid!("its version is {}; this opdock reads version 1", brief(version)));
@@ -31,6 +32,28 @@ pub(super) fn file(text: &str) -> Result<GraphFile> {
         nodes: nodes.collect::<Result<_>>()?,
         outputs: top.require("outputs", "a list of names", |json| list(json, name))?,
     })
+}
+
+/// Python's `json` writes `NaN` and `Infinity` bare, which is not JSON. Quoted, they are floats here.
+fn quote_non_finite(text: &str) -> String {
+    let (mut quoted, mut rest) = (String::with_capacity(text.len()), text.chars());
+    let mut in_string = false;
+    loop {
+        let bare = ["NaN", "Infinity", "-Infinity"]
+            .into_iter()
+            .find(|word| !in_string && rest.as_str().starts_with(word));
+        if let Some(word) = bare {
+            quoted.extend(["\"", word, "\""]);
+            rest.nth(word.len() - 1);
+        }
+        let Some(character) = rest.next() else { return quoted };
+        quoted.push(character);
+        match character {
+            '"' => in_string = !in_string,
+            '\\' => quoted.extend(rest.next()),
+            _ => {}
+        }
+    }
 }
 
 fn input(name: &str, json: &Json) -> Result<FileInput> {

@@ -31,6 +31,11 @@ impl Arena {
         &self.sizes
     }
 
+    /// Ends the handing out: the one buffer's offsets have been replaced by some that need less.
+    pub fn shrink_to(&mut self, size: usize) {
+        *self = Self { sizes: vec![size], ..Self::new(self.capacity, self.margin) };
+    }
+
     pub fn margin(&self) -> usize {
         self.margin
     }

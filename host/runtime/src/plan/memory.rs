@@ -8,6 +8,7 @@ use opdock_sdk::{Role, Usage};
 
 use super::arena::{Arena, Spot};
 use super::schedule::{Kind, Local, Schedule, Step};
+use super::tighten::{Tenant, tighten};
 use crate::registry::platform::page_size;
 use crate::workspace::{Form, Ledger, Member};
 
@@ -92,8 +93,9 @@ pub fn assign(schedule: &Schedule, members: &[Member], guard: bool) -> Layout {
     let needs = members.iter().map(|_| Needs::default()).collect();
     let mut layout =
         Layout { slots: vec![Slot::None; schedule.locals.len()], needs, shared_bytes: 0 };
+    let lives = lives(schedule);
     let (mut events, mut shared) = (Vec::new(), HashMap::new());
-    for (id, (local, life)) in schedule.locals.iter().zip(lives(schedule)).enumerate() {
+    for (id, (local, life)) in schedule.locals.iter().zip(&lives).enumerate() {
         let Some((usage, life)) = life.and_then(|life| Some((usage(local, life)?, life))) else {
             continue;
         };
@@ -134,7 +136,41 @@ pub fn assign(schedule: &Schedule, members: &[Member], guard: bool) -> Layout {
             needs.peak_live = needs.peak_live.max(needs.live);
         }
     }
+    for device in (0..members.len()).filter(|_| !guard) {
+        tighten_arena(&mut layout, device, schedule, &lives);
+    }
     layout
+}
+
+/// Lays a device's working arena out again, if it is one buffer and wastes over a fiftieth.
+fn tighten_arena(layout: &mut Layout, device: usize, schedule: &Schedule, lives: &[Option<Life>]) {
+    let needs = &mut layout.needs[device];
+    let Some(arena) = needs.arenas.get_mut(&Usage::Work) else { return };
+    let (good_enough, &[current]) = (needs.peak_live + needs.peak_live / 50, arena.sizes()) else {
+        return;
+    };
+    if current <= good_enough {
+        return;
+    }
+    let end = lives.iter().flatten().map(|life| life.last).max().unwrap_or(0);
+    let (mut spots, mut tenants) = (Vec::new(), Vec::new());
+    for ((slot, local), life) in layout.slots.iter_mut().zip(&schedule.locals).zip(lives) {
+        if let (Slot::Arena { usage: Usage::Work, spot, size }, Some(life), true) =
+            (slot, life, local.device == device)
+        {
+            tenants.push(Tenant {
+                size: *size,
+                ticks: life.first..=if local.is_output { end } else { life.last },
+            });
+            spots.push(spot);
+        }
+    }
+    if let Some((offsets, size)) =
+        tighten(&tenants, good_enough).filter(|(_, size)| *size < current)
+    {
+        spots.into_iter().zip(offsets).for_each(|(spot, offset)| spot.1 = offset);
+        arena.shrink_to(size);
+    }
 }
 
 fn usage(local: &Local, life: Life) -> Option<Usage> {

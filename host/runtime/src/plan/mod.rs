@@ -21,6 +21,7 @@ mod report;
 pub(crate) mod schedule;
 mod share;
 mod split;
+mod tighten;
 mod views;
 
 use std::fmt;

@@ -1,11 +1,14 @@
 //! Configures a registry, and loads its plugins.
 
 use std::collections::HashSet;
+use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use opdock_sdk::{ErrorKind, Options};
 
 use super::plugin::Manifest;
+use super::probe::Probe;
 use super::search::{self, Candidate};
 use super::table::Table;
 use super::{Plugin, Registry, Skipped};
@@ -26,6 +29,7 @@ pub struct Builder {
     options: Vec<(String, String)>,
     threads: Option<usize>,
     cache_dir: Option<PathBuf>,
+    probe: Option<Probe>,
 }
 
 impl Builder {
@@ -36,6 +40,7 @@ impl Builder {
             built_in: true,
             options: Vec::new(),
             threads: None,
+            probe: None,
             cache_dir: dirs::cache_dir().map(|cache| cache.join("opdock")),
         }
     }
@@ -77,9 +82,33 @@ impl Builder {
         self
     }
 
+    /// Tries each library from outside the program in a child process first, and skips one that
+    /// crashes or outlasts the deadline. `command` must pass the arguments that are added to it to
+    /// [`run_probe`](crate::run_probe).
+    pub fn probe(
+        mut self,
+        command: impl IntoIterator<Item: Into<OsString>>,
+        deadline: Duration,
+    ) -> Self {
+        self.probe =
+            Some(Probe { command: command.into_iter().map(Into::into).collect(), deadline });
+        self
+    }
+
     /// Loads the plugins. One that does not load is [skipped](Registry::skipped); a wrong option
     /// is an error.
     pub fn build(self) -> Result<Registry> {
+        let registry = self.load_all()?;
+        for (name, _) in &self.options {
+            let (plugin, _) = name
+                .split_once('.')
+                .ok_or_else(|| invalid!("the option {name:?} must be written as plugin.option"))?;
+            registry.plugin(plugin).map_err(|error| invalid!("the option {name:?}: {error}"))?;
+        }
+        Ok(registry)
+    }
+
+    pub(super) fn load_all(&self) -> Result<Registry> {
         let mut found: Vec<_> = self.paths.iter().flat_map(|path| search::named(path)).collect();
         if self.search {
             found.extend(search::environment().into_iter().chain(search::standard_folders()));
@@ -99,17 +128,13 @@ impl Builder {
                 Err(skipped) => registry.broken.push(skipped),
             }
         }
-        for (name, _) in &self.options {
-            let (plugin, _) = name
-                .split_once('.')
-                .ok_or_else(|| invalid!("the option {name:?} must be written as plugin.option"))?;
-            registry.plugin(plugin).map_err(|error| invalid!("the option {name:?}: {error}"))?;
-        }
         Ok(registry)
     }
 
     fn load(&self, Candidate { path, file }: Candidate, registry: &mut Registry) -> Result<()> {
-        let manifest = match Table::open(&file).and_then(Manifest::read) {
+        let probe = self.probe.as_ref().filter(|_| path == file);
+        let probed = probe.map_or(Ok(()), |probe| probe.survives(&file, &self.options));
+        let manifest = match probed.and_then(|()| Table::open(&file)).and_then(Manifest::read) {
             Ok(manifest) => manifest,
             Err(reason) => {
                 registry.broken.push(Skipped::new(&path, reason));

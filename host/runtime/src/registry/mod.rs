@@ -8,6 +8,7 @@ mod executable;
 mod log;
 pub(crate) mod platform;
 mod plugin;
+mod probe;
 mod questions;
 mod search;
 mod table;
@@ -19,6 +20,7 @@ pub use builder::Builder;
 pub use device::Device;
 pub(crate) use executable::Executable;
 pub use plugin::{Plugin, PluginOption};
+pub use probe::run_probe;
 pub use questions::Support;
 
 use crate::error::invalid;
