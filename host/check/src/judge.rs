@@ -74,14 +74,16 @@ fn adjust(
     let floor = if reduced { REDUCED } else { F32 };
     // A fused kernel may keep a value unrounded, or reorder a sum, across nodes.
     let fusable = case.nodes.len() > 1;
+    // Inherited error is spread over the tensor, however small some of its values or rows are.
+    let overall = || Scale::Row(answer.unrounded.as_deref().map_or(0.0, tolerance::rms));
     match own {
         Tolerance::Bits if inherited == 0.0 || answer.stored.dtype.is_int() => Tolerance::Bits,
-        Tolerance::Bits => Tolerance::Within(inherited, Scale::Row(0.0)),
+        Tolerance::Bits => Tolerance::Within(inherited, overall()),
         _ if case.exact && !reduced => Tolerance::Exact,
         Tolerance::Exact if !fusable && !reduced => Tolerance::Exact,
-        Tolerance::Exact => Tolerance::Within(floor + inherited, Scale::Row(0.0)),
+        Tolerance::Exact => Tolerance::Within(floor + inherited, overall()),
         Tolerance::Within(limit, Scale::Each(_)) if inherited > 0.0 => {
-            Tolerance::Within(limit.max(floor) + inherited, Scale::Row(0.0))
+            Tolerance::Within(limit.max(floor) + inherited, overall())
         }
         Tolerance::Within(limit, scale) => Tolerance::Within(limit.max(floor) + inherited, scale),
     }

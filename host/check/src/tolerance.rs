@@ -85,7 +85,9 @@ fn shortcut(factors: &[&Array], precise: bool) -> f64 {
 
 fn product(a: &Array, b: &Array, terms: usize, precise: bool) -> Tolerance {
     let size = (terms as f64).sqrt() * typical(a) * typical(b);
-    Tolerance::Within(summing(terms) + shortcut(&[a, b], precise), Scale::Row(size))
+    // The step of 8 bits follows the largest value, and a GLU's results have a long tail.
+    let tail = if a.dtype.is_block() { (peak(b) / typical(b)).powi(2) / 10.0 } else { 1.0 };
+    Tolerance::Within(summing(terms) + tail.max(1.0) * shortcut(&[a, b], precise), Scale::Row(size))
 }
 
 fn sum(x: &Array, terms: usize, divisor: usize) -> Tolerance {

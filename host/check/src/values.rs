@@ -17,7 +17,7 @@ pub(crate) enum Values {
     Uniform(f64, f64),
     /// Integers up to this magnitude.
     Integers(i64),
-    /// Small integers, and ±127 in every sixteen, so that quantising to 8 bits loses nothing.
+    /// Small integers but never 0, and ±127 in every sixteen, so that 8 bits hold them exactly.
     EightBit,
     /// Each is one of these.
     Among(&'static [f64]),
@@ -88,7 +88,7 @@ impl Values {
             Self::Uniform(low, high) => low + (high - low) * rng.f64_inclusive(),
             Self::Integers(bound) => rng.i64(-bound..=*bound) as f64,
             Self::EightBit if i % 16 == 5 => [-127.0, 127.0][rng.usize(..2)],
-            Self::EightBit => rng.i32(-3..=3).into(),
+            Self::EightBit => [-3.0, -2.0, -1.0, 1.0, 2.0, 3.0][rng.usize(..6)],
             Self::Among(pool) => pool[rng.usize(..pool.len())],
             Self::Spiked(pool) if rng.usize(..2 * row) == 0 => pool[rng.usize(..pool.len())],
             Self::Distinct => 4.0 * (i % row) as f64 / row as f64 - 2.0,

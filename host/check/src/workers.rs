@@ -1,7 +1,7 @@
 //! Runs cases in child processes, so that a plugin that crashes or hangs fails only that case.
 //!
 //! A worker reads a case's id from each line of its standard input, and answers on its standard
-//! output. It lives until a case fails, since a failed case may have damaged it.
+//! output. It is replaced after any failure but a wrong result, since it may then be damaged.
 
 use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, Write};
@@ -24,7 +24,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 #[derive(Serialize, Deserialize)]
 enum Message {
     Ready,
-    /// The device is done. Only the oracle's work is left, which has no deadline.
+    /// The device is done, and its guards are intact. Only the oracle's work is left, which has no deadline.
     Ran,
     Done(Verdict),
 }
@@ -81,15 +81,20 @@ impl Worker {
         })
     }
 
-    fn check(&mut self, case: &Case, mut timeout: Duration) -> Verdict {
+    /// The verdict, and the worker if it is fit for another case.
+    fn check(mut self, case: &Case, timeout: Duration) -> (Verdict, Option<Self>) {
         let mut requests = self.child.stdin.as_ref().expect("it is piped");
         // If the worker is dead, `receive` says how it died.
         let _ = requests.write_all(format!("{}\n", case.id()).as_bytes());
+        let mut has_run = false;
         loop {
-            match self.receive(timeout) {
-                Ok(Message::Done(verdict)) => return verdict,
-                Ok(_) => timeout = Duration::MAX,
-                Err(error) => return Verdict::failed(case, error),
+            match self.receive(if has_run { Duration::MAX } else { timeout }) {
+                Ok(Message::Done(verdict @ Verdict::Failed(_))) if !has_run => {
+                    return (verdict, None);
+                }
+                Ok(Message::Done(verdict)) => return (verdict, Some(self)),
+                Ok(_) => has_run = true,
+                Err(error) => return (Verdict::failed(case, error), None),
             }
         }
     }
@@ -128,9 +133,9 @@ pub fn run<'a>(
     let job = |sender: mpsc::Sender<_>| {
         let mut idle = None;
         while let Some(case) = cases.get(next.fetch_add(1, Ordering::Relaxed)) {
-            let mut worker = idle.take().map_or_else(|| Worker::start(command()), Ok)?;
-            let verdict = worker.check(case, timeout);
-            idle = (!matches!(verdict, Verdict::Failed(_))).then_some(worker);
+            let worker = idle.take().map_or_else(|| Worker::start(command()), Ok)?;
+            let verdict;
+            (verdict, idle) = worker.check(case, timeout);
             if sender.send((case, verdict)).is_err() {
                 break;
             }
