@@ -1,0 +1,51 @@
+//! The built-in plugins conform, and decline nothing.
+
+use opdock_tests::{has_vulkan, opdock};
+
+use crate::counts;
+
+#[test]
+fn the_cpu_passes_every_case() {
+    let [passed, failed, unsupported] = counts(&opdock("check --device cpu").json());
+    assert!(passed >= 20_000 && failed + unsupported == 0, "{passed}, {failed}, {unsupported}");
+}
+
+#[test]
+fn the_cpus_portable_kernels_pass_a_sample_of_other_shapes() {
+    let command =
+        opdock("check --device cpu --option cpu.level=portable --threads 3 --seed 1 --sample 6000");
+    assert_eq!(counts(&command.json())[1..], [0, 0]);
+}
+
+#[test]
+#[ignore = "needs 13 GiB of memory"]
+fn the_cpu_addresses_tensors_past_4_gib() {
+    assert_eq!(
+        counts(&opdock("check --device cpu --large --case large --jobs 1").json()),
+        [11, 0, 0]
+    );
+}
+
+#[test]
+fn vulkan_passes_a_sample_under_the_validation_layers() {
+    if has_vulkan() {
+        let outcome =
+            opdock("check --device vulkan --option vulkan.validation=on --sample 600 --json")
+                .succeeds();
+        assert_eq!((&counts(&outcome.json())[1..], outcome.stderr.as_str()), (&[0, 0][..], ""));
+    }
+}
+
+#[test]
+fn vulkan_passes_a_sample_without_its_optional_features() {
+    if has_vulkan() {
+        let features = ["coopmat", "coopmat2", "integer_dot", "fusion", "packing"];
+        let off = features.map(|feature| format!("--option vulkan.{feature}=off")).join(" ");
+        let cases =
+            "--case mul_mat,mul_mat_id,flash_attn,fused_glu,fused_rope --seed 1 --sample 150";
+        assert_eq!(
+            counts(&opdock(&format!("check --device vulkan {off} {cases}")).json())[1..],
+            [0, 0]
+        );
+    }
+}
