@@ -1,6 +1,7 @@
 //! The commands, one to a file. Each has its `Args`, and a `run` that takes them.
 
 mod bench;
+mod calibrate;
 mod chat;
 mod check;
 mod devices;
@@ -35,6 +36,8 @@ pub enum Command {
     Plan(plan::Args),
     /// List the devices, the plugins' options, and the plugins that were skipped
     Devices,
+    /// Measure the devices and the links between them, for the planner's predictions
+    Calibrate(calibrate::Args),
     /// Ask the devices which ops and dtypes they support
     Ops(ops::Args),
     /// Ask the devices about one node
@@ -55,6 +58,7 @@ impl Command {
             Self::Exec(args) => exec::run(&args, global),
             Self::Plan(args) => plan::run(&args, global),
             Self::Devices => devices::run(global),
+            Self::Calibrate(args) => calibrate::run(&args, global),
             Self::Ops(args) => ops::run(&args, global),
             Self::Supports(args) => supports::run(&args, global),
             Self::Check(args) => check::run(&args, global),
