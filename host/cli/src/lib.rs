@@ -9,6 +9,7 @@ mod model;
 mod output;
 mod placement;
 mod reply;
+mod units;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
