@@ -47,7 +47,9 @@ def reference_logits(path: Path, tokens: list[int]) -> Floats:
         return np.asarray(x / np.sqrt(square) * weight(name), np.float32)
 
     count, size = len(tokens), int(setting("rope.dimension_count"))
-    angles = np.outer(np.arange(count), setting("rope.freq_base") ** (-np.arange(0, size, 2) / size))
+    angles = np.outer(
+        np.arange(count), setting("rope.freq_base") ** (-np.arange(0, size, 2) / size)
+    )
     turns = np.exp(1j * angles).astype(np.complex64)[:, None]
     future = np.triu(np.full((count, count), -np.inf, np.float32), 1)
 
@@ -55,7 +57,9 @@ def reference_logits(path: Path, tokens: list[int]) -> Floats:
         """[query heads, tokens, size], a shared head repeated. Adjacent values are a complex number."""
         split = (x @ weight(name).T).reshape(count, -1, size)
         split = (split.view(np.complex64) * turns).view(np.float32) if rotate else split
-        return split.repeat(int(setting("attention.head_count")) // split.shape[1], 1).swapaxes(0, 1)
+        return split.repeat(int(setting("attention.head_count")) // split.shape[1], 1).swapaxes(
+            0, 1
+        )
 
     x = weight("token_embd")[tokens]
     for layer in (f"blk.{index}" for index in range(int(setting("block_count")))):
@@ -69,7 +73,9 @@ def reference_logits(path: Path, tokens: list[int]) -> Floats:
         h = norm(x, f"{layer}.ffn_norm")
         gate, up = h @ weight(f"{layer}.ffn_gate").T, h @ weight(f"{layer}.ffn_up").T
         x = x + (gate * (1 + np.tanh(gate / 2)) / 2 * up) @ weight(f"{layer}.ffn_down").T
-    return norm(x, "output_norm") @ weight("output" if "output.weight" in tensors else "token_embd").T
+    return (
+        norm(x, "output_norm") @ weight("output" if "output.weight" in tensors else "token_embd").T
+    )
 
 
 def mean_kl(reference: Floats, found: Floats) -> float:
@@ -89,10 +95,25 @@ def opdock(args: argparse.Namespace, *words: object) -> str:
     return done.stdout
 
 
-def opdock_logits(args: argparse.Namespace, model: Path, tokens: list[int], device: str, batch: int) -> Floats:
+def opdock_logits(
+    args: argparse.Namespace, model: Path, tokens: list[int], device: str, batch: int
+) -> Floats:
     with tempfile.TemporaryDirectory() as folder:
         out, ids = Path(folder) / "logits.npy", ",".join(map(str, tokens))
-        opdock(args, "logits", "-m", model, "--device", device, "--batch", batch, "--tokens", ids, "-o", out)
+        opdock(
+            args,
+            "logits",
+            "-m",
+            model,
+            "--device",
+            device,
+            "--batch",
+            batch,
+            "--tokens",
+            ids,
+            "-o",
+            out,
+        )
         return np.asarray(np.load(out))
 
 
@@ -117,11 +138,15 @@ def main() -> int:
 
     failed = False
     for model in args.models:
-        reply = opdock(args, "run", "-m", model, "--raw", "-n", 0, "--json", "--", args.text.read_text("utf-8"))
+        reply = opdock(
+            args, "run", "-m", model, "--raw", "-n", 0, "--json", "--", args.text.read_text("utf-8")
+        )
         tokens = json.loads(reply)["prompt_ids"][: args.tokens]
         reference = reference_logits(model, tokens)
         if args.llama_cpp:
-            print(f"{model.stem} llama.cpp: {mean_kl(reference, llama_cpp_logits(model, tokens)):.2e}")
+            print(
+                f"{model.stem} llama.cpp: {mean_kl(reference, llama_cpp_logits(model, tokens)):.2e}"
+            )
         limit = LIMITS.get(model.stem, np.inf)
         for device in args.device:
             for batch in args.batch:

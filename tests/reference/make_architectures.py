@@ -68,7 +68,9 @@ CASES = {
         "llama",
         {"rope.freq_base": 100.0},
     ),
-    "mistral": Case("mistral", SIZES | {"sliding_window": 5} | stretched("yarn", truncate=False), None),
+    "mistral": Case(
+        "mistral", SIZES | {"sliding_window": 5} | stretched("yarn", truncate=False), None
+    ),
     "qwen2": Case(
         "qwen2",
         SIZES | stretched("yarn") | {"head_dim": WIDTH // HEADS, "tie_word_embeddings": True},
@@ -90,7 +92,11 @@ CASES = {
         | {"sliding_window": 5, "query_pre_attn_scalar": HEAD_SIZE}
         | {"layer_types": ["sliding_attention", "full_attention"]},
         "gemma3",
-        {"rope.freq_base": 1e6, "attention.sliding_window": 5, "attention.sliding_window_pattern": 2},
+        {
+            "rope.freq_base": 1e6,
+            "attention.sliding_window": 5,
+            "attention.sliding_window_pattern": 2,
+        },
     ),
     "gpt-oss": Case(
         "gpt_oss",
@@ -120,7 +126,13 @@ CASES = {
     ),
     "gpt2": Case(
         "gpt2",
-        {"n_layer": LAYERS, "n_embd": WIDTH, "n_head": HEADS, "n_inner": HIDDEN, "n_positions": CONTEXT},
+        {
+            "n_layer": LAYERS,
+            "n_embd": WIDTH,
+            "n_head": HEADS,
+            "n_inner": HIDDEN,
+            "n_positions": CONTEXT,
+        },
         "gpt2",
     ),
 }
@@ -129,8 +141,12 @@ CASES = {
 def seeded_model(case: Case) -> Any:
     """Every parameter is random, gains and biases too, and exact in bf16, in which it is saved."""
     ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
-    config = transformers.AutoConfig.for_model(case.model_type, vocab_size=VOCABULARY, **ids, **case.settings)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    config = transformers.AutoConfig.for_model(
+        case.model_type, vocab_size=VOCABULARY, **ids, **case.settings
+    )
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager"
+    ).eval()
     generator = torch.Generator().manual_seed(1)
     for parameter in model.parameters():
         centre = parameter.data if parameter.ndim == 1 else 0
@@ -209,7 +225,9 @@ def write_gguf(folder: Path, case: Case, architecture: str, config: Any) -> None
         "attention.head_count_kv": case.settings.get("num_key_value_heads", HEADS),
         "attention.key_length": head_size,
         "attention.value_length": head_size,
-        "attention.layer_norm_epsilon" if architecture == "gpt2" else "attention.layer_norm_rms_epsilon": 1e-5,
+        "attention.layer_norm_epsilon"
+        if architecture == "gpt2"
+        else "attention.layer_norm_rms_epsilon": 1e-5,
     }
     out = gguf.GGUFWriter(folder / "model.gguf", architecture)
     out.add_tokenizer_model("none")

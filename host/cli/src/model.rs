@@ -2,7 +2,7 @@
 
 use std::io::IsTerminal;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use opdock::DType;
@@ -28,6 +28,11 @@ pub struct ModelArgs {
 }
 
 impl ModelArgs {
+    /// The model, as the user named it.
+    pub fn name(&self) -> &Path {
+        &self.model
+    }
+
     /// Opens the model, after downloading whatever the cache lacks.
     pub fn open(&self) -> Result<Model> {
         Ok(Model::new(self.open_files()?)?)
@@ -51,30 +56,28 @@ impl ModelArgs {
     /// The options for a context. Without `--context` it holds `needed` tokens, if the model was
     /// trained on that many.
     pub fn options(&self, model: &Model, needed: usize) -> ContextOptions {
-        let length =
-            self.context.map_or(needed.clamp(1, model.config().trained_context), NonZeroUsize::get);
+        self.options_or(needed.min(model.config().trained_context))
+    }
+
+    /// The options for a context that holds `length` tokens, unless `--context` gives another.
+    pub fn options_or(&self, length: usize) -> ContextOptions {
+        let length = Some(self.context.map_or(length.max(1), NonZeroUsize::get));
         ContextOptions {
-            length: Some(length),
+            length,
             kv_types: self.kv_type,
             batch: self.batch.get(),
             ..Default::default()
         }
     }
+}
 
-    /// As [`Self::options`], but refuses a context that cannot hold `least` tokens.
-    pub fn options_for(
-        &self,
-        model: &Model,
-        least: usize,
-        needed: usize,
-    ) -> Result<ContextOptions> {
-        let options = self.options(model, needed);
-        match options.length {
-            Some(context) if least > context => {
-                Err(opdock_models::Error::ContextFull { tokens: least, context }.into())
-            }
-            _ => Ok(options),
+/// Refuses a context that cannot hold `tokens`, before any memory is taken for it.
+pub fn holding(tokens: usize, options: ContextOptions) -> Result<ContextOptions> {
+    match options.length {
+        Some(context) if tokens > context => {
+            Err(opdock_models::Error::ContextFull { tokens, context }.into())
         }
+        _ => Ok(options),
     }
 }
 

@@ -99,6 +99,24 @@ fn a_graph_runs_however_it_was_saved() {
 }
 
 #[test]
+fn infinity_may_be_written_as_python_writes_it() {
+    for min in ["-Infinity", "\"-inf\""] {
+        let graph = GRAPH.replace("leaky_relu", "clamp").replace("\"y\"", r#""\"NaN""#);
+        let files =
+            Files::new(&graph.replace("\"slope\": 0.25", &format!(r#""min": {min}, "max": 1"#)));
+        assert_eq!(files.output("\"NaN").2, bytemuck::cast_slice::<f32, u8>(&[1.0, -16.0]));
+    }
+}
+
+#[test]
+fn seeded_inputs_do_not_depend_on_their_order() {
+    let mut swapped: Value = GRAPH.parse().unwrap();
+    swapped["inputs"] = json!({ "x": swapped["inputs"]["x"], "w": swapped["inputs"]["w"] });
+    let outputs = |graph: &str| Files::new(graph).command("exec graph.json").json();
+    assert_eq!(outputs(&swapped.to_string()), outputs(GRAPH));
+}
+
+#[test]
 fn an_error_names_the_node_and_the_cause() {
     for (from, to, words) in [
         (r#"["w", "x"]"#, r#"["w", "y"]"#, &["cycle", r#""h" reads "y" reads "h""#][..]),

@@ -17,7 +17,8 @@ fn logits_of(model: &Path) -> Vec<Vec<f32>> {
 }
 
 fn logits_of_gguf(model: &Gguf) -> Vec<Vec<f32>> {
-    logits_of(&model.write(&tempdir().unwrap(), "model.gguf"))
+    let folder = tempdir().unwrap();
+    logits_of(&model.write(&folder, "model.gguf"))
 }
 
 #[track_caller]

@@ -10,7 +10,8 @@ use serde_json::json;
 
 use crate::global::Global;
 use crate::graph_file::Loaded;
-use crate::model::ModelArgs;
+use crate::model::{ModelArgs, holding};
+use crate::profile::{ProfileArgs, Profiler};
 use crate::{output, placement};
 
 #[derive(clap::Args)]
@@ -35,25 +36,31 @@ pub struct Args {
     /// Decode this many sequences together; the rate counts the tokens of all
     #[arg(long, value_name = "N", default_value = "1")]
     parallel: NonZeroUsize,
+    #[command(flatten)]
+    profile: ProfileArgs,
 }
 
 pub fn run(args: &Args, global: &Global) -> Result<()> {
+    let profiler = args.profile.start(global)?;
+    if profiler.is_on() {
+        output::note("note: profiling slows the runs, and these times include that");
+    }
     match &args.graph {
-        Some(path) => time_graph(path, args.runs, global),
-        None => time_model(args, global),
+        Some(path) => time_graph(path, args.runs, profiler, global),
+        None => time_model(args, profiler, global),
     }
 }
 
-fn time_model(args: &Args, global: &Global) -> Result<()> {
+fn time_model(args: &Args, mut profiler: Profiler, global: &Global) -> Result<()> {
     /// Steps that warm a decode up.
     const WARM_UP: usize = 4;
 
-    let workspace = global.workspace()?;
+    let workspace = profiler.workspace.clone();
     let model = args.model.open()?;
     let [prompt, generate, depth] =
         [args.prompt, args.generate, args.depth].map(|count| count as usize);
     let (longest, sequences) = (depth + prompt.max(generate), args.parallel.get());
-    let options = args.model.options_for(&model, longest, longest)?;
+    let options = holding(longest, args.model.options_or(longest))?;
     let batch = options.batch.min(prompt.max(depth)).max(sequences);
     let mut context = model.context(workspace, ContextOptions { sequences, batch, ..options })?;
     placement::load(&mut context, prompt.max(1))?;
@@ -74,7 +81,7 @@ fn time_model(args: &Args, global: &Global) -> Result<()> {
         })
     };
     let mut rate =
-        |work: &dyn Fn(&mut Context, usize) -> Result<()>, warm_up, count| -> Result<_> {
+        |phase, work: &dyn Fn(&mut Context, usize) -> Result<()>, warm_up, count| -> Result<_> {
             let mut from_depth = |count| {
                 (0..sequences).try_for_each(|sequence| context.truncate(sequence, depth))?;
                 seconds(|| work(&mut context, count))
@@ -83,14 +90,17 @@ fn time_model(args: &Args, global: &Global) -> Result<()> {
                 return Ok(None);
             }
             from_depth(warm_up)?;
-            Ok(Some(count as f64 / median(args.runs, || from_depth(count))?))
+            profiler.discard();
+            let seconds = median(args.runs, || from_depth(count))?;
+            profiler.keep(phase);
+            Ok(Some(count as f64 / seconds))
         };
-    let prefill_tps = rate(&prefill, prompt, prompt)?;
+    let prefill_tps = rate("prefill", &prefill, prompt, prompt)?;
     let decode_tps =
-        rate(&decode, generate.min(WARM_UP), generate)?.map(|rate| rate * sequences as f64);
+        rate("decode", &decode, generate.min(WARM_UP), generate)?.map(|rate| rate * sequences as f64);
 
     if global.json {
-        return Ok(output::json(&json!({ "prefill_tps": prefill_tps, "decode_tps": decode_tps }))?);
+        return profiler.finish(Some(json!({ "prefill_tps": prefill_tps, "decode_tps": decode_tps })));
     }
     for (name, count, rate) in
         [("prefill", prompt, prefill_tps), ("decode", generate * sequences, decode_tps)]
@@ -99,32 +109,32 @@ fn time_model(args: &Args, global: &Global) -> Result<()> {
             output::line(format_args!("{name:7} {count:6} tokens {rate:10.1} tokens/s"))?;
         }
     }
-    Ok(())
+    profiler.finish(None)
 }
 
-fn time_graph(path: &Path, runs: NonZeroU32, global: &Global) -> Result<()> {
+fn time_graph(path: &Path, runs: NonZeroU32, mut profiler: Profiler, global: &Global) -> Result<()> {
     /// A run is as many replays as take about this long, so that a tiny graph is not timed by one.
     const RUN_SECONDS: f64 = 0.05;
 
     let loaded = Loaded::seeded(path, 0)?;
-    let mut session = loaded.plan(global)?.compile()?;
+    let mut session = loaded.plan(&profiler.workspace)?.compile()?;
     let mut run = session.start();
     loaded.write_inputs(&mut run)?;
+    drop(loaded);
     let mut each_of = |replays: u32| -> Result<f64> {
         let replay = |_| run.execute().and_then(|()| run.finish());
         Ok(seconds(|| Ok((0..replays).try_for_each(replay)?))? / f64::from(replays))
     };
     each_of(1)?;
-    let replays = (RUN_SECONDS / each_of(1)?).clamp(1.0, 1e6) as u32;
+    let most = if profiler.is_on() { 1e2 } else { 1e6 };
+    let replays = (RUN_SECONDS / each_of(1)?).clamp(1.0, most) as u32;
+    profiler.discard();
     let seconds = median(runs, || each_of(replays))?;
-    if global.json {
-        Ok(output::json(&json!({ "seconds": seconds }))?)
-    } else {
-        Ok(output::line(format_args!(
-            "{:.3?} a replay",
-            std::time::Duration::from_secs_f64(seconds)
-        ))?)
+    profiler.keep("graph");
+    if !global.json {
+        output::line(format_args!("{:.3?} a replay", std::time::Duration::from_secs_f64(seconds)))?;
     }
+    profiler.finish(global.json.then(|| json!({ "seconds": seconds })))
 }
 
 fn seconds(work: impl FnOnce() -> Result<()>) -> Result<f64> {

@@ -9,7 +9,7 @@ use opdock_models::{ContextOptions, Entry};
 use serde_json::json;
 
 use crate::global::Global;
-use crate::model::ModelArgs;
+use crate::model::{ModelArgs, holding};
 use crate::output;
 
 #[derive(clap::Args)]
@@ -27,7 +27,7 @@ pub struct Args {
 pub fn run(args: &Args, global: &Global) -> Result<()> {
     let workspace = global.workspace()?;
     let (model, count) = (args.model.open()?, args.tokens.len());
-    let options = args.model.options_for(&model, count, count)?;
+    let options = holding(count, args.model.options(&model, count))?;
     let options = ContextOptions { all_logits: true, batch: options.batch.min(count), ..options };
     let mut context = model.context(workspace, options)?;
     context.check_tokens(&args.tokens)?;

@@ -8,9 +8,10 @@ use opdock_models::{Message, Tokenizer};
 use serde_json::json;
 
 use crate::global::Global;
-use crate::model::ModelArgs;
+use crate::model::{ModelArgs, holding};
+use crate::placement;
+use crate::profile::ProfileArgs;
 use crate::reply::{Generator, ReplyArgs};
-use crate::{output, placement};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,10 +27,12 @@ pub struct Args {
     /// A system message to put before the prompt
     #[arg(long, value_name = "TEXT", conflicts_with = "raw")]
     system: Option<String>,
+    #[command(flatten)]
+    profile: ProfileArgs,
 }
 
 pub fn run(args: &Args, global: &Global) -> Result<()> {
-    let workspace = global.workspace()?;
+    let mut profiler = args.profile.start(global)?;
     let text = args.prompt.clone().map_or_else(piped_prompt, Ok)?;
     let model = args.model.open()?;
     let tokenizer = Tokenizer::load(model.checkpoint())?;
@@ -42,25 +45,26 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
     ensure!(!prompt.is_empty(), "the prompt is empty");
 
     let max_tokens = args.reply.max_tokens;
-    let options =
-        args.model.options_for(&model, prompt.len(), prompt.len().saturating_add(max_tokens));
-    let mut options = options.context("the prompt is too long")?;
+    let options = args.model.options(&model, prompt.len().saturating_add(max_tokens));
+    let mut options = holding(prompt.len(), options).context("the prompt is too long")?;
     options.batch = options.batch.min(prompt.len());
-    let mut context = model.context(workspace, options)?;
+    let mut context = model.context(profiler.workspace.clone(), options)?;
     placement::load(&mut context, prompt.len())?;
 
     let mut generator = Generator::new(context, &tokenizer, &args.reply);
     let reply = generator.reply(&prompt, !global.json, &AtomicBool::new(false))?;
-    if global.json {
-        output::json(&json!({
+    profiler.keep_first(prompt.len().div_ceil(options.batch), "prefill");
+    profiler.keep("decode");
+    profiler.finish(global.json.then(|| {
+        json!({
             "prompt_ids": prompt,
             "generated_ids": reply.tokens,
             "text": reply.text,
             "stop": reply.stop.name(),
             "prefill_tps": reply.prefill.per_second(),
             "decode_tps": reply.decode.per_second(),
-        }))?;
-    }
+        })
+    }))?;
     reply.report();
     Ok(())
 }

@@ -7,10 +7,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use opdock::file::{BuiltGraph, FileInput, GraphFile, Role};
-use opdock::{Array, Graph, Plan, Run, Value};
+use opdock::{Array, Graph, Plan, Run, Value, Workspace};
 
 use self::tensor_file::TensorFile;
-use crate::global::Global;
 
 pub struct Loaded {
     file: GraphFile,
@@ -30,8 +29,10 @@ impl Loaded {
 
     /// With seeded random values.
     pub fn seeded(path: &Path, seed: u64) -> Result<Self> {
-        let mut random = fastrand::Rng::with_seed(seed);
         Self::blank(path)?.filled(|built, value, input| {
+            // Each input has its own stream, so that the others and their order do not matter.
+            let mix = |seed, byte| fastrand::Rng::with_seed(seed ^ u64::from(byte)).u64(..);
+            let mut random = fastrand::Rng::with_seed(input.name.bytes().fold(mix(seed, 0), mix));
             seeded::array(&built.graph, value, &input.ty, &mut random)
         })
     }
@@ -76,8 +77,8 @@ impl Loaded {
         &self.built.graph
     }
 
-    pub fn plan(&self, global: &Global) -> Result<Plan> {
-        Ok(global.workspace()?.plan(&self.built.graph, self.built.outputs.iter().copied())?)
+    pub fn plan(&self, workspace: &Workspace) -> Result<Plan> {
+        Ok(workspace.plan(&self.built.graph, self.built.outputs.iter().copied())?)
     }
 
     pub fn write_inputs(&self, run: &mut Run) -> Result<()> {

@@ -47,7 +47,9 @@ impl ChatTemplate {
         jinja.set_fuel(Some(FUEL + FUEL_PER_MESSAGE * messages.len() as u64));
         let template = jinja.template_from_str(&source).map_err(|error| failed(&error))?;
         let (bos_token, eos_token) = (&self.bos_token, &self.eos_token);
-        let variables = context! { messages, bos_token, eos_token, add_generation_prompt => true };
+        let variables = context! {
+            messages, bos_token, eos_token, add_generation_prompt => true, tools => (), documents => (),
+        };
 
         let limit = MAX_ADDED_BYTES
             + 4 * messages.iter().map(|message| message.content.len()).sum::<usize>();
