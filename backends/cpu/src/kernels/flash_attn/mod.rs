@@ -17,6 +17,9 @@ use crate::simd::math::tanh;
 use crate::simd::{LANES, Simd, prefetch};
 use crate::view::View;
 
+/// Up to this many tokens are taken one by one. They would leave lanes and threads idle, and
+/// often belong to different sequences, which share no keys.
+const FEW_TOKENS: usize = 16;
 /// The running maximum before any key. It is finite, so that subtracting it from −∞ gives −∞.
 const NO_MAXIMUM: f32 = f32::MIN;
 
@@ -41,7 +44,7 @@ pub fn select(node: &Node, program: &mut Program) -> Result<(), Refusal> {
         out: view(node.output()),
         lse: node.outputs.get(1).map(view),
     };
-    if attention.tokens * attention.heads_per_group < LANES || attention.tokens == 1 {
+    if attention.tokens <= FEW_TOKENS {
         split::push(attention, program);
     } else {
         program.push(tiled::Tiled(attention));

@@ -99,6 +99,14 @@ impl<S: Simd> Weights for Float<S> {
         s.vectorize(
             #[inline(always)]
             || {
+                if S::WIDE && tile.panels > 1 && 2 * tile.tokens <= TILE {
+                    let xs = [tile.xs[0], tile.xs[1], tile.xs[2]];
+                    return tile.keep(
+                        s,
+                        &multiply::<S, PANELS, { TILE / 2 }>(s, tile.chunk, depth, &xs, 1, depth),
+                        0,
+                    );
+                }
                 if S::WIDE && tile.panels > 1 {
                     return tile.keep(
                         s,

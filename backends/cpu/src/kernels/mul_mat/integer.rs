@@ -256,7 +256,11 @@ impl Tile<'_> {
             #[inline(always)]
             || {
                 if S::WIDE {
-                    self.registers::<S, STEPS, FULL, MINIMUM, 2, TILE>(s);
+                    if 2 * self.tokens > TILE {
+                        self.registers::<S, STEPS, FULL, MINIMUM, 2, TILE>(s);
+                    } else {
+                        self.registers::<S, STEPS, FULL, MINIMUM, PANELS, { TILE / 2 }>(s);
+                    }
                 } else if const { tile_tokens::<S>() == TILE } {
                     self.registers::<S, STEPS, FULL, MINIMUM, 1, TILE>(s);
                 } else {

@@ -244,6 +244,7 @@ impl Worker<'_> {
                     weights.tile(Tile {
                         chunk: self.chunk,
                         panels,
+                        tokens: places.len(),
                         xs: &xs,
                         sums,
                         add: start > 0,

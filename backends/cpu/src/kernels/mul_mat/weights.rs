@@ -108,6 +108,8 @@ pub trait Weights: Send + Sync {
 pub struct Tile<'a> {
     pub chunk: &'a [Line],
     pub panels: usize,
+    /// How many of the tile's tokens count. The others repeat the last, and may be skipped.
+    pub tokens: usize,
     /// The chunk's part of each token's row.
     pub xs: &'a [&'a [f32]; TILE],
     pub sums: &'a mut [Sums; TILE],
