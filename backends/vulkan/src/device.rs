@@ -19,7 +19,7 @@ use crate::executable::Executable;
 use crate::settings::Settings;
 use crate::{fuse, pack, select};
 
-/// Inputs and outputs up to this size, such as one token's logits, cross the bus with no copy
+/// Buffers up to this size, such as one token's logits, cross the bus with no copy
 /// command, so that a decode step is one submission. Larger ones stay in the device's memory.
 const MAPPED_BYTES: usize = 2 << 20;
 
@@ -59,9 +59,9 @@ impl Device for VulkanDevice {
 
     fn allocate(&mut self, size: usize, usage: Usage) -> Result<Buffer> {
         let home = match usage {
-            Usage::Upload if size <= MAPPED_BYTES => Home::Window,
-            Usage::Download if size <= MAPPED_BYTES => Home::Host,
-            _ => Home::Device,
+            _ if size > MAPPED_BYTES => Home::Device,
+            Usage::Download => Home::Host,
+            _ => Home::Window,
         };
         self.validated(|this| this.queue.allocate(size, home))
     }

@@ -121,7 +121,7 @@ impl Executable {
         let control = Buffer::new(gpu, control_len + Uniforms::BLOCK_BYTES, Home::Window)?;
         let mut image = vec![0u8; control.len];
 
-        let address = |id| buffers.get(id).map_or(0, |buffer| buffer.address);
+        let address = |id| buffers.get(id).map_or(0, |buffer| buffer.address());
         let (mut bound, mut footprints, mut culprits, mut at) =
             (Vec::new(), Vec::new(), Vec::new(), 0);
         for ((index, group), mut dispatch) in dispatches {
@@ -129,7 +129,7 @@ impl Executable {
             footprints.push(bind(&mut dispatch, |memory| match memory {
                 Memory::Tensor { buffer, .. } => address(buffer),
                 Memory::Scratch => address(group.scratch.buffer) + group.scratch.offset as u64,
-                Memory::Counters => control.address + (at + params_bytes) as u64,
+                Memory::Counters => control.address() + (at + params_bytes) as u64,
             }));
             image[at..][..params_bytes]
                 .copy_from_slice(&bytemuck::cast_slice(&dispatch.params)[..params_bytes]);
@@ -192,7 +192,7 @@ impl Executable {
         launches: &[Launch],
         timestamps: Option<&Timestamps>,
     ) {
-        let error_word = self.error_word.address;
+        let error_word = self.error_word.address();
         for (index, launch) in launches.iter().enumerate() {
             let Bound { dispatch, culprit, uniforms_at, .. } = launch.bound;
             let mut pushed = launch_fields(error_word, *culprit, launch.groups.start);

@@ -76,9 +76,9 @@ pub fn pack(
     for (piece, band) in pieces.zip((first_row / BAND_ROWS..).step_by(bands_at_once)) {
         let count = piece.len() / row_bytes;
         let groups = (count.next_multiple_of(BAND_ROWS) * units).div_ceil(Dispatch::THREADS);
-        let target = buffer.address as usize + constant.offset + band * band_bytes(constant);
+        let target = buffer.address() as usize + constant.offset + band * band_bytes(constant);
         let record = |recorder: &mut Recorder, staging: &Buffer| {
-            let dispatch = start.clone().sizes([staging.address as usize, target]).uints([
+            let dispatch = start.clone().sizes([staging.address() as usize, target]).uints([
                 count,
                 units,
                 row_bytes,

@@ -2,11 +2,16 @@
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use opdock::{Bytes, Device, Policy, Registry, Workspace};
 
 use crate::output;
+
+/// The first argument of the child process that tries a plugin before this one loads it.
+pub const PROBE: &str = "--probe-plugin";
+const PROBE_DEADLINE: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
 pub struct Global {
@@ -52,8 +57,9 @@ impl Global {
 
     /// Loads the plugins, for a command that reports on them itself.
     pub fn quiet_registry(&self) -> Result<Registry> {
-        let builder =
-            self.plugin.iter().fold(Registry::builder(), |builder, path| builder.plugin(path));
+        let probe = [std::env::current_exe()?.into_os_string(), PROBE.into()];
+        let builder = Registry::builder().probe(probe, PROBE_DEADLINE);
+        let builder = self.plugin.iter().fold(builder, |builder, path| builder.plugin(path));
         let builder =
             self.option.iter().fold(builder, |builder, (name, value)| builder.option(name, value));
         Ok(self

@@ -4,10 +4,12 @@
 mod commands;
 mod global;
 mod graph_file;
+mod layout;
 mod log;
 mod model;
 mod output;
 mod placement;
+mod profile;
 mod reply;
 mod units;
 
@@ -28,6 +30,11 @@ struct Cli {
 
 /// Runs the process's command line. The status is 0 if it is done, 1 if it failed, and 2 if it is wrong.
 pub fn main() -> ExitCode {
+    let mut arguments = std::env::args_os().skip(1);
+    if arguments.next().is_some_and(|first| first == global::PROBE) {
+        opdock::run_probe(arguments);
+        return ExitCode::SUCCESS;
+    }
     let Cli { command, global } = Cli::parse();
     log::start(global.verbose);
     let is_closed_pipe = |error: &anyhow::Error| {

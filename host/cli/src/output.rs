@@ -50,7 +50,8 @@ pub fn progress_bar() -> ProgressBar {
         .with_finish(ProgressFinish::AndClear)
 }
 
-fn escaped(text: &str, kept: &str) -> String {
+/// The text, with its control characters spelt out, but for those that are `kept`.
+pub fn escaped(text: &str, kept: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for character in text.chars() {
         if character.is_control() && !kept.contains(character) {

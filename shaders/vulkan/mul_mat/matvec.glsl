@@ -36,11 +36,12 @@ struct Finish {
     vec2 turn;
 };
 
-Finish prepare_finish(uint batch, uint column, uint row) {
+Finish prepare_finish(uint batch, uint matrix, uint column, uint row) {
     uint out_row = batch * COLUMNS + column;
     Finish finish = Finish(column < COLUMNS && row < p.m, 0, 0, vec2(1, 0));
     if (!finish.stores) return finish;
-    if (ADDS) finish.addend = F32s(p.side + 4 * (uint64_t(out_row) * p.addend_pitch + row)).at[0];
+    uint64_t addend_row = ADDS_PER_EXPERT ? matrix : out_row;
+    if (ADDS) finish.addend = F32s(p.side + 4 * (addend_row * p.addend_pitch + row)).at[0];
     if (POSITION_TYPE != ABSENT && row % HEAD_LEN < ROPE_DIMS) {
         int64_t position = load_int(POSITION_TYPE, p.side + column * element_size(POSITION_TYPE));
         uint pair = row % HEAD_LEN / 2;
@@ -109,7 +110,7 @@ void main() {
                 Row weights = row_of(W_TYPE, W_ACCESS, w, p.w_pitch, row, p.k, element_size(W_TYPE));
                 fetched[i] = fetch_piece(weights, min(first + i / MATRICES * SLICES + slice, pieces - 1));
             }
-            if (first == 0) finish = prepare_finish(batch, result / ROWS, first_row + result % ROWS);
+            if (first == 0) finish = prepare_finish(batch, matrix, result / ROWS, first_row + result % ROWS);
             if (first % CHUNK == 0 && (tile == 0 || pieces > CHUNK)) {
                 if (first > 0) barrier();
                 [[unroll]] for (uint column = 0; column < COLUMNS; column++) {

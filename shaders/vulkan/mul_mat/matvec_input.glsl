@@ -25,13 +25,14 @@ layout(constant_id = 11) const uint OUT_TYPE = F32;
 layout(constant_id = 12) const uint GAIN_TYPE = ABSENT;
 layout(constant_id = 13) const uint GLU = 0;
 layout(constant_id = 14) const bool ADDS = false;
-layout(constant_id = 15) const uint POSITION_TYPE = ABSENT;
-layout(constant_id = 16) const uint HEAD_LEN = 2;
-layout(constant_id = 17) const uint ROPE_DIMS = 2;
-layout(constant_id = 18) const float TURNS_HIGH = 0;
-layout(constant_id = 19) const float TURNS_LOW = 0;
-layout(constant_id = 20) const float RATIO_HIGH = 0;
-layout(constant_id = 21) const float RATIO_LOW = 0;
+layout(constant_id = 15) const bool ADDS_PER_EXPERT = false;
+layout(constant_id = 16) const uint POSITION_TYPE = ABSENT;
+layout(constant_id = 17) const uint HEAD_LEN = 2;
+layout(constant_id = 18) const uint ROPE_DIMS = 2;
+layout(constant_id = 19) const float TURNS_HIGH = 0;
+layout(constant_id = 20) const float TURNS_LOW = 0;
+layout(constant_id = 21) const float RATIO_HIGH = 0;
+layout(constant_id = 22) const float RATIO_LOW = 0;
 #define ROPE_FREQUENCIES vec4(TURNS_HIGH, TURNS_LOW, RATIO_HIGH, RATIO_LOW)
 
 // Eight values of x, times their gain. Their squares, before the gain, are added to `squares`.

@@ -20,7 +20,7 @@ struct BatchAxis { uint64_t w_pitch, x_pitch; uint extent, ratio; };
 PARAMS {
     uint64_t w, x, out_rows, addend, expert_tiles, slots;
     uint m, n, k, w_pitch, w_step, x_pitch, x_step, addend_pitch;
-    uint n_tiles, batches, split_len, batch_rank;
+    uint n_tiles, batches, split_len, batch_rank, addend_expert_pitch;
     // The innermost first. With EXPERTS, the first has the pitches of an expert and of a token,
     // and the experts for each token.
     BatchAxis batch_axes[6];
@@ -51,6 +51,7 @@ bool find_tile() {
     if (EXPERTS) {
         uvec4 entry = U32x4s(p.expert_tiles).at[n_tile];
         tile.w += entry.x * p.batch_axes[0].w_pitch;
+        tile.addend += 4 * uint64_t(entry.x) * p.addend_expert_pitch;
         tile.first_n = entry.y;
         tile.rows = entry.z;
         return tile.rows > 0;

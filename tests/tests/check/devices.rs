@@ -10,11 +10,19 @@ fn the_cpu_passes_every_case() {
     assert!(passed >= 20_000 && failed + unsupported == 0, "{passed}, {failed}, {unsupported}");
 }
 
+/// A level that this processor lacks falls back to the one below.
 #[test]
-fn the_cpus_portable_kernels_pass_a_sample_of_other_shapes() {
-    let command =
-        opdock("check --device cpu --option cpu.level=portable --threads 3 --seed 1 --sample 6000");
-    assert_eq!(counts(&command.json())[1..], [0, 0]);
+fn the_cpus_lower_levels_pass_a_sample_of_other_shapes() {
+    let levels: &[_] = if cfg!(target_arch = "x86_64") {
+        &["portable", "avx2", "avx-vnni"]
+    } else {
+        &["portable"]
+    };
+    for (seed, level) in (1..).zip(levels) {
+        let flags = format!("--option cpu.level={level} --threads 3 --seed {seed} --sample 6000");
+        let report = opdock(&format!("check --device cpu {flags}")).json();
+        assert_eq!(counts(&report)[1..], [0, 0], "{level}");
+    }
 }
 
 #[test]

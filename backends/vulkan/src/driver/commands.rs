@@ -122,7 +122,7 @@ impl Recorder<'_> {
 
     pub fn zero(&mut self, buffer: &Buffer) {
         // SAFETY: the buffer is recording.
-        unsafe { self.device.cmd_fill_buffer(self.raw, buffer.raw, 0, vk::WHOLE_SIZE, 0) };
+        unsafe { self.device.cmd_fill_buffer(self.raw, buffer.raw(), 0, vk::WHOLE_SIZE, 0) };
     }
 
     /// Copies `len` bytes between two buffers, each given with an offset.
@@ -130,7 +130,7 @@ impl Recorder<'_> {
         let region =
             vk::BufferCopy { src_offset: from.1 as u64, dst_offset: to.1 as u64, size: len as u64 };
         // SAFETY: the buffer is recording.
-        unsafe { self.device.cmd_copy_buffer(self.raw, from.0.raw, to.0.raw, &[region]) };
+        unsafe { self.device.cmd_copy_buffer(self.raw, from.0.raw(), to.0.raw(), &[region]) };
     }
 
     /// Points the uniform block of later dispatches at `offset`.
@@ -215,7 +215,7 @@ impl Uniforms {
         let info =
             vk::DescriptorSetAllocateInfo::default().descriptor_pool(pool).set_layouts(&layouts);
         let range = [vk::DescriptorBufferInfo {
-            buffer: buffer.raw,
+            buffer: buffer.raw(),
             offset: 0,
             range: Self::BLOCK_BYTES as u64,
         }];

@@ -7,6 +7,7 @@ use ash::vk;
 use opdock_sdk::Result;
 
 use super::adapter::{Adapter, Required};
+use super::memory::Allocation;
 use super::{During, coopmat2};
 
 /// A wait polls for this long before it sleeps. Waking from a sleep costs a good part of a
@@ -25,6 +26,8 @@ pub struct Gpu {
     timeline: vk::Semaphore,
     /// Also the lock that Vulkan demands around `queue`.
     progress: Mutex<Progress>,
+    /// Small buffers that were freed, the oldest first.
+    spares: Mutex<Vec<Allocation>>,
 }
 
 #[derive(Default)]
@@ -75,6 +78,7 @@ impl Gpu {
             queue,
             timeline: vk::Semaphore::null(),
             progress: Mutex::default(),
+            spares: Mutex::default(),
         };
 
         let mut kind =
@@ -84,6 +88,10 @@ impl Gpu {
         gpu.timeline =
             unsafe { gpu.raw.create_semaphore(&info, None) }.during("making a semaphore")?;
         Ok(gpu)
+    }
+
+    pub(super) fn spares(&self) -> MutexGuard<'_, Vec<Allocation>> {
+        self.spares.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn progress(&self) -> MutexGuard<'_, Progress> {
@@ -151,9 +159,10 @@ impl Gpu {
 
 impl Drop for Gpu {
     fn drop(&mut self) {
-        // SAFETY: every object of the device holds it, so only the semaphore is left.
+        // SAFETY: every object of the device holds it, so only these are left.
         unsafe {
             let _ = self.raw.device_wait_idle();
+            self.spares().drain(..).for_each(|spare| spare.free(&self.raw));
             self.raw.destroy_semaphore(self.timeline, None);
             self.raw.destroy_device(None);
         }

@@ -79,27 +79,65 @@ fn importing_types(gpu: &Gpu, address: NonNull<u8>) -> Result<u32> {
     Ok(answer.memory_type_bits)
 }
 
-/// A buffer with an allocation of its own.
-pub struct Buffer {
-    gpu: Arc<Gpu>,
-    pub(super) raw: vk::Buffer,
+/// Buffers up to this size are kept for reuse, since allocating would be much of the time that
+/// a small graph takes to compile.
+const SPARE_BYTES: usize = 2 << 20;
+/// Smaller ones are rounded up to this size, and others to a power of two.
+const LEAST_SPARE_BYTES: usize = 64 << 10;
+const MOST_SPARES: usize = 24;
+
+/// The Vulkan objects of a buffer.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Allocation {
+    raw: vk::Buffer,
     memory: vk::DeviceMemory,
     mapping: Option<NonNull<u8>>,
     /// The host reads the mapping at the speed of its own memory.
     cached: bool,
-    pub address: vk::DeviceAddress,
-    pub len: usize,
+    address: vk::DeviceAddress,
+    /// The home and the size of the buffers that it can serve next.
+    class: Option<(Home, usize)>,
 }
 
 // SAFETY: the mapping is plain memory, which any thread may use.
-unsafe impl Send for Buffer {}
+unsafe impl Send for Allocation {}
 // SAFETY: only `Queue`, borrowed mutably, reads or writes through the mapping.
-unsafe impl Sync for Buffer {}
+unsafe impl Sync for Allocation {}
+
+impl Allocation {
+    /// # Safety
+    /// Nothing uses it any more, nor any copy of it.
+    pub(super) unsafe fn free(self, device: &ash::Device) {
+        // SAFETY: the caller vouches for it. Freeing null memory does nothing.
+        unsafe {
+            device.destroy_buffer(self.raw, None);
+            device.free_memory(self.memory, None);
+        }
+    }
+}
+
+/// A buffer with an allocation of its own.
+pub struct Buffer {
+    gpu: Arc<Gpu>,
+    allocation: Allocation,
+    pub len: usize,
+}
 
 impl Buffer {
     /// Its contents start undefined.
     pub fn new(gpu: &Arc<Gpu>, len: usize, home: Home) -> Result<Self> {
-        Self::over(gpu, len, home, None)
+        if len > SPARE_BYTES {
+            return Self::over(gpu, len, home, None);
+        }
+        let size = len.next_power_of_two().max(LEAST_SPARE_BYTES);
+        let class = Some((home, size));
+        let spare = gpu.spares().extract_if(.., |spare| spare.class == class).next();
+        let mut buffer = match spare {
+            Some(allocation) => Self { gpu: gpu.clone(), allocation, len },
+            None => Self::over(gpu, size, home, None)?,
+        };
+        (buffer.allocation.class, buffer.len) = (class, len);
+        Ok(buffer)
     }
 
     /// A buffer that is the host's memory itself.
@@ -145,9 +183,8 @@ impl Buffer {
         }
         // SAFETY: the size is positive and within the limit.
         let raw = unsafe { gpu.raw.create_buffer(&info, None) }.during("making a buffer")?;
-        let memory = vk::DeviceMemory::null();
-        let mut buffer =
-            Self { gpu: gpu.clone(), raw, memory, mapping: None, cached: false, address: 0, len };
+        let allocation = Allocation { raw, ..Allocation::default() };
+        let mut buffer = Self { gpu: gpu.clone(), allocation, len };
 
         // SAFETY: the buffer is alive.
         let needs = unsafe { gpu.raw.get_buffer_memory_requirements(raw) };
@@ -180,42 +217,57 @@ impl Buffer {
                     too_large(&format!("the {} that are free", heap_size_and_free(&gpu.adapter).1))
                 }
             })?;
-        buffer.memory = memory;
+        let made = &mut buffer.allocation;
+        made.memory = memory;
         // SAFETY: the memory meets the buffer's needs, and is mapped only if it is host-visible.
         unsafe {
             gpu.raw.bind_buffer_memory(raw, memory, 0).during("binding a buffer")?;
-            buffer.address = gpu
+            made.address = gpu
                 .raw
                 .get_buffer_device_address(&vk::BufferDeviceAddressInfo::default().buffer(raw));
             if imported.is_some() {
-                (buffer.mapping, buffer.cached) = (imported, true);
+                (made.mapping, made.cached) = (imported, true);
             } else if flags.contains(Flags::HOST_VISIBLE | Flags::HOST_COHERENT) {
                 let mapping = gpu.raw.map_memory(memory, 0, vk::WHOLE_SIZE, Default::default());
-                buffer.mapping = NonNull::new(mapping.during("mapping a buffer")?.cast());
-                buffer.cached = flags.contains(Flags::HOST_CACHED);
+                made.mapping = NonNull::new(mapping.during("mapping a buffer")?.cast());
+                made.cached = flags.contains(Flags::HOST_CACHED);
             }
         }
         Ok(buffer)
     }
 
+    pub(super) fn raw(&self) -> vk::Buffer {
+        self.allocation.raw
+    }
+
+    /// Where shaders find it.
+    pub fn address(&self) -> vk::DeviceAddress {
+        self.allocation.address
+    }
+
     /// Where the host can write the buffer while the device is idle.
     pub fn writable(&self) -> Option<NonNull<u8>> {
-        self.mapping
+        self.allocation.mapping
     }
 
     /// Where the host can also read it quickly.
     pub fn readable(&self) -> Option<NonNull<u8>> {
-        self.mapping.filter(|_| self.cached)
+        self.allocation.mapping.filter(|_| self.allocation.cached)
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
         self.gpu.wait_before_drop();
-        // SAFETY: no work is running. Freeing null memory does nothing.
-        unsafe {
-            self.gpu.raw.destroy_buffer(self.raw, None);
-            self.gpu.raw.free_memory(self.memory, None);
+        let mut unwanted = Some(self.allocation);
+        if self.allocation.class.is_some() {
+            let mut spares = self.gpu.spares();
+            spares.push(self.allocation);
+            unwanted = (spares.len() > MOST_SPARES).then(|| spares.remove(0));
+        }
+        if let Some(allocation) = unwanted {
+            // SAFETY: no work is running, and neither a buffer nor the spares hold it any more.
+            unsafe { allocation.free(&self.gpu.raw) };
         }
     }
 }

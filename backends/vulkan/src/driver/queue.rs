@@ -15,6 +15,9 @@ use super::memory::{Buffer, Home};
 /// The size of each staging buffer.
 pub const STAGING_BYTES: usize = 8 << 20;
 
+/// Reading this much of the device's memory through its mapping is still faster than a submission.
+const SHORT_READ_BYTES: usize = 1024;
+
 /// Commands that are recorded anew for each use, and the staging buffer that they copy.
 struct Lane {
     commands: Commands,
@@ -115,7 +118,9 @@ impl Queue {
 
     pub fn read(&mut self, buffer: &Buffer, offset: usize, bytes: &mut [u8]) -> Result<()> {
         check_range(buffer, offset, bytes.len())?;
-        if let Some(mapping) = buffer.readable() {
+        if let Some(mapping) =
+            buffer.readable().or(buffer.writable().filter(|_| bytes.len() <= SHORT_READ_BYTES))
+        {
             self.gpu.wait_idle()?;
             // SAFETY: the range is inside the mapping, and the device is idle.
             unsafe { mapping.as_ptr().add(offset).copy_to(bytes.as_mut_ptr(), bytes.len()) };

@@ -96,11 +96,12 @@ fn time_model(args: &Args, mut profiler: Profiler, global: &Global) -> Result<()
             Ok(Some(count as f64 / seconds))
         };
     let prefill_tps = rate("prefill", &prefill, prompt, prompt)?;
-    let decode_tps =
-        rate("decode", &decode, generate.min(WARM_UP), generate)?.map(|rate| rate * sequences as f64);
+    let decode_tps = rate("decode", &decode, generate.min(WARM_UP), generate)?
+        .map(|rate| rate * sequences as f64);
 
     if global.json {
-        return profiler.finish(Some(json!({ "prefill_tps": prefill_tps, "decode_tps": decode_tps })));
+        return profiler
+            .finish(Some(json!({ "prefill_tps": prefill_tps, "decode_tps": decode_tps })));
     }
     for (name, count, rate) in
         [("prefill", prompt, prefill_tps), ("decode", generate * sequences, decode_tps)]
@@ -112,7 +113,12 @@ fn time_model(args: &Args, mut profiler: Profiler, global: &Global) -> Result<()
     profiler.finish(None)
 }
 
-fn time_graph(path: &Path, runs: NonZeroU32, mut profiler: Profiler, global: &Global) -> Result<()> {
+fn time_graph(
+    path: &Path,
+    runs: NonZeroU32,
+    mut profiler: Profiler,
+    global: &Global,
+) -> Result<()> {
     /// A run is as many replays as take about this long, so that a tiny graph is not timed by one.
     const RUN_SECONDS: f64 = 0.05;
 

@@ -10,6 +10,7 @@ use serde_json::{Value as Json, json};
 use crate::global::Global;
 use crate::graph_file::{Loaded, tensor_file};
 use crate::output;
+use crate::profile::ProfileArgs;
 
 /// The values of an output that are shown.
 const SHOWN: usize = 8;
@@ -28,6 +29,8 @@ pub struct Args {
     /// The seed of the random inputs
     #[arg(long, value_name = "S", default_value_t = 0, conflicts_with = "inputs")]
     seed: u64,
+    #[command(flatten)]
+    profile: ProfileArgs,
 }
 
 pub fn run(args: &Args, global: &Global) -> Result<()> {
@@ -35,11 +38,13 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
         Some(inputs) => Loaded::with_inputs(&args.graph, inputs)?,
         None => Loaded::seeded(&args.graph, args.seed)?,
     };
-    let mut session = loaded.plan(global)?.compile()?;
+    let mut profiler = args.profile.start(global)?;
+    let mut session = loaded.plan(&profiler.workspace)?.compile()?;
     let mut run = session.start();
     loaded.write_inputs(&mut run)?;
     run.execute()?;
     let outputs = loaded.read_outputs(&mut run)?;
+    profiler.keep("graph");
     if let Some(path) = &args.output {
         tensor_file::write(path, &outputs)?;
     }
@@ -52,15 +57,15 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
                 .collect::<Vec<Json>>();
             json!({ "name": name, "dtype": array.dtype.name(), "shape": array.shape, "first_values": first })
         };
-        return Ok(output::json(
-            &json!({ "outputs": outputs.iter().map(describe).collect::<Vec<_>>() }),
-        )?);
+        let outputs: Vec<_> = outputs.iter().map(describe).collect();
+        return profiler.finish(Some(json!({ "outputs": outputs })));
     }
     let row = |(name, array): &(&str, Array)| {
         let more = if array.len() > SHOWN { " …" } else { "" };
         [name.to_string(), array.ty().to_string(), first_values(array).join(" ") + more]
     };
-    Ok(output::table(&outputs.iter().map(row).collect::<Vec<_>>())?)
+    output::table(&outputs.iter().map(row).collect::<Vec<_>>())?;
+    profiler.finish(None)
 }
 
 fn first_values(array: &Array) -> Vec<String> {

@@ -33,6 +33,9 @@ pub struct PlannedNode {
     pub alternatives: Vec<Estimate>,
     /// How exactly the device computes it.
     pub precision: Precision,
+    /// The index in [`Graph::nodes`](crate::Graph::nodes) of the node that it is, serves, or is a
+    /// part of.
+    pub source: usize,
     /// Whether the planner added it: a `cont` or `cast` for an input, or part of a lowered op.
     pub inserted: bool,
     /// The op that it is a part of, if that was lowered.

@@ -91,24 +91,16 @@ struct Tiling {
 const RESIDENT_GROUPS: usize = 2;
 
 impl Tiling {
-    /// `n` is the rows of x that share a matrix, and `all_m` the rows of all matrices.
+    /// `n` is the rows of x that share a matrix.
     ///
     /// Reading shared memory bounds the speed, so each subgroup takes as much as its registers
     /// hold. A result with too few such tiles is better split along K than cut smaller.
-    fn new(all_m: usize, n: usize, experts: bool, caps: &Caps) -> Self {
-        let waves = |tile_m: usize| {
-            (all_m.div_ceil(tile_m) * n.div_ceil(128)).div_ceil(RESIDENT_GROUPS * caps.cores)
-        };
+    fn new(n: usize, experts: bool, caps: &Caps) -> Self {
         // Experts are chosen unevenly, so theirs have room for twice the mean.
         let (tile, own) = match if experts { 2 * n } else { n } {
             _ if caps.software => ((64, 32), (32, 16)),
             ..=32 => ((128, 32), (32, 32)),
             33..=64 => ((128, 64), (32, 64)),
-            _ if waves(96) == 1
-                && 2 * all_m.div_ceil(128) * n.div_ceil(128) > RESIDENT_GROUPS * caps.cores =>
-            {
-                ((96, 128), (48, 64))
-            }
             _ => ((128, 128), (64, 64)),
         };
         Self { tile, own, step: 64 }
@@ -145,7 +137,7 @@ pub fn select(prologue: Prologue, products: &[Product], caps: &Caps) -> Selectio
     let splits = |(tile_m, tile_n): (usize, usize)| {
         RESIDENT_GROUPS * caps.cores / (all_m.div_ceil(tile_m) * n.div_ceil(tile_n))
     };
-    let tiling = Tiling::new(all_m, n, first.ids.is_some(), caps).fitted(first.k(), caps);
+    let tiling = Tiling::new(n, first.ids.is_some(), caps).fitted(first.k(), caps);
     let Tiling { tile, own, step } = tiling;
     let stages = if tiling.shared_bytes(2) <= caps.shared_bytes { 2 } else { 1 };
     let experts = ExpertTiles::sort(&mut kernel, first, tile.1, caps);

@@ -1,7 +1,7 @@
 //! Folds the nodes around products into them.
 //!
 //! ```text
-//!                        ┌─ product ─ add
+//!                        ┌─ product ─ add or add_id
 //! rms_norm ─ mul ─┐      ├─ product ─ rope ─ set_rows     (either, or both)
 //!                 ├─ x ──┼─ product ─┐
 //!             GLU ┘      └─ product ─┴─ GLU
@@ -13,6 +13,7 @@
 use opdock_sdk::ops::RopePairs;
 use opdock_sdk::{Binary, DType, Matcher, Node, Op, Refusal, Tensor};
 
+use super::problem::MAX_SPLIT_LEN;
 use super::{Addend, Epilogue, Glu, Product, Prologue, Rotation};
 use crate::dispatch::{Selection, require};
 use crate::driver::adapter::Caps;
@@ -54,10 +55,11 @@ pub fn candidates(matcher: &Matcher, start: usize) -> Vec<Vec<usize>> {
         group.dedup();
         group
     };
-    let tails = ["add", "swiglu", "geglu", "reglu", "rope", "set_rows"];
+    // Kernels take all of these, or those up to the GLUs, or only the additions.
+    let tails = ["add", "add_id", "swiglu", "geglu", "reglu", "rope", "set_rows"];
     let mut groups = Vec::new();
     for products in [&products[..], &[first]] {
-        groups.extend([6, 4, 1, 0].map(|kinds| group(products, &tails[..kinds])));
+        groups.extend([7, 5, 2, 0].map(|kinds| group(products, &tails[..kinds])));
     }
     groups.dedup();
     groups
@@ -119,7 +121,25 @@ fn fold<'a>(
                 len if len == out.len() && tensor.rank() == 2 => stride(tensor, 1) / 4,
                 _ => return Err(Refusal::Strides),
             };
-            product.epilogue.addend = Some(Addend { tensor, pitch });
+            product.epilogue.addend = Some(Addend { tensor, pitch, per_expert: false });
+            index
+        }
+        Op::AddId { x, bias, ids } => {
+            let index = producer(products, x)?;
+            let product = &mut products[index];
+            require(
+                is_bare(product)
+                    && x == product.out
+                    && product.ids == Some(ids)
+                    && product.k() <= MAX_SPLIT_LEN,
+            )?;
+            require(
+                bias.dtype == DType::F32
+                    && bias.has_contiguous_rows()
+                    && bias.shape[0] == product.w.shape[0],
+            )?;
+            product.epilogue.addend =
+                Some(Addend { tensor: bias, pitch: stride(bias, 1) / 4, per_expert: true });
             index
         }
         Op::Binary { f, a, b } => {

@@ -49,7 +49,7 @@ pub fn takes(product: &Product) -> bool {
     // Each choice of an expert reads its matrix anew, which pays while few are chosen twice.
     let few = match ids {
         Some(ids) => ids.shape[0] <= MAX_COLUMNS || ids.len() <= w.shape[0],
-        None => product.n() <= MAX_COLUMNS,
+        None => product.n() <= std::env::var("T_COLS").map_or(MAX_COLUMNS, |v| v.parse().unwrap()),
     };
     few && !product.outer
         && (1..=MAX_K).contains(&product.k())
@@ -76,6 +76,8 @@ struct Arithmetic {
     rows: usize,
     /// The pieces that a thread has on their way at once. More would cost it too many registers.
     in_flight: usize,
+    /// A workgroup stages x once for all its tiles, but long ones leave cores idle at the end.
+    max_tiles: usize,
 }
 
 static INTEGER: Arithmetic = Arithmetic {
@@ -84,6 +86,7 @@ static INTEGER: Arithmetic = Arithmetic {
     staged_bytes: 48,
     rows: pack::BAND_ROWS,
     in_flight: 2,
+    max_tiles: 4,
 };
 static FLOAT: Arithmetic = Arithmetic {
     shader: &shaders::MUL_MAT_MATVEC_FLOAT,
@@ -91,13 +94,11 @@ static FLOAT: Arithmetic = Arithmetic {
     staged_bytes: 32,
     rows: 8,
     in_flight: 8,
+    max_tiles: 1,
 };
 
 /// About how many of these threads a core holds at once.
 const RESIDENT_THREADS: usize = 1024;
-/// A workgroup stages x once for all its tiles, but long ones leave cores idle at the end.
-const MAX_TILES: usize = 4;
-
 impl Tiling {
     /// Aims at one wave of workgroups over `all_rows`: a second would wait out the memory's
     /// latency again.
@@ -108,7 +109,7 @@ impl Tiling {
         columns: usize,
         caps: &Caps,
     ) -> Self {
-        let Arithmetic { piece_len, staged_bytes, rows, in_flight, .. } = *arithmetic;
+        let Arithmetic { piece_len, staged_bytes, rows, in_flight, max_tiles, .. } = *arithmetic;
         let matrices = 1 + usize::from(product.epilogue.glu.is_some());
         let (pieces, tile_count) = (product.k().div_ceil(piece_len), all_rows.div_ceil(rows));
         let mut unroll = if columns > 4 { 1 } else { in_flight / matrices };
@@ -129,7 +130,7 @@ impl Tiling {
         while chunk < pieces.max(128) && fits(threads, 2 * chunk) {
             chunk *= 2;
         }
-        let tiles = (tile_count * threads).div_ceil(caps.cores * RESIDENT_THREADS).min(MAX_TILES);
+        let tiles = (tile_count * threads).div_ceil(caps.cores * RESIDENT_THREADS).min(max_tiles);
         Self { threads, rows, unroll, chunk, tiles }
     }
 }
@@ -193,7 +194,11 @@ fn dispatch(
         .constants([columns, rows, unroll, chunk].map(|size| size as u32))
         .constants([batched.into(), dtype_code(ids), scatter.is_some().into(), out.dtype.code()])
         .constants([dtype_code(gain), epilogue.glu.map_or(0, |(f, _)| f as u32)])
-        .constants([epilogue.addend.is_some().into(), dtype_code(positions)])
+        .constants([
+            epilogue.addend.is_some().into(),
+            epilogue.addend.is_some_and(|addend| addend.per_expert).into(),
+            dtype_code(positions),
+        ])
         .constants(rope.into_iter().flat_map(|rope| [rope.head_len as u32, rope.dims as u32]))
         .constants(
             rope.into_iter()

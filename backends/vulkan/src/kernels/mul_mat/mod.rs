@@ -51,6 +51,8 @@ struct Epilogue<'a> {
 struct Addend<'a> {
     tensor: &'a Tensor,
     pitch: usize,
+    /// It has a row for each expert, not for each row of the result.
+    per_expert: bool,
 }
 
 /// A `rope` of adjacent pairs.

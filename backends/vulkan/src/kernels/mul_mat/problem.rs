@@ -12,7 +12,7 @@ const MAX_BATCH_AXES: usize = 6;
 /// A split of K is a multiple of this, and so of every kernel's step.
 pub const SPLIT_GRANULE: usize = 256;
 /// Lavapipe ends a thread's loops after 65,535 rounds in all, and a GPU would sit mostly idle.
-const MAX_SPLIT_LEN: usize = 1 << 15;
+pub const MAX_SPLIT_LEN: usize = 1 << 15;
 
 /// One operand's place in memory.
 #[derive(Clone)]
@@ -125,8 +125,10 @@ impl<'a> Problem<'a> {
         finish: impl FnOnce(Dispatch) -> Dispatch,
     ) {
         let Self { w, x, m, n, k, experts, out, .. } = self;
-        // Splits cost scratch, and a large result fills the device without them.
-        let most_splits = if out.len() < 1 << 24 { k / (2 * SPLIT_GRANULE) } else { 1 };
+        // A large result fills the device without splits, and their sum knows no experts.
+        let per_expert = self.addend.is_some_and(|addend| addend.per_expert);
+        let most_splits =
+            if out.len() < 1 << 24 && !per_expert { k / (2 * SPLIT_GRANULE) } else { 1 };
         let split_len = k
             .div_ceil(tiles.splits.min(most_splits).max(1))
             .max(1)
@@ -136,6 +138,8 @@ impl<'a> Problem<'a> {
         let partials = (splits > 1).then(|| kernel.scratch(splits * out.bytes()));
         let addend = self.addend.filter(|_| partials.is_none());
 
+        let pitch = addend.map_or(0, |addend| addend.pitch);
+        let (row_pitch, expert_pitch) = if per_expert { (0, pitch) } else { (pitch, 0) };
         let n_tiles = experts.as_ref().map_or(n.div_ceil(tiles.n), |experts| experts.count);
         let mut dispatch =
             Dispatch::new(tiles.shader, splits * self.batches() * m.div_ceil(tiles.m) * n_tiles)
@@ -152,17 +156,8 @@ impl<'a> Problem<'a> {
                 .read_optional(addend.map(|addend| addend.tensor))
                 .read_optional(experts.as_ref().map(|experts| &experts.tiles))
                 .read_optional(experts.as_ref().map(|experts| &experts.slots))
-                .uints([
-                    *m,
-                    *n,
-                    *k,
-                    w.pitch,
-                    w.step,
-                    x.pitch,
-                    x.step,
-                    addend.map_or(0, |addend| addend.pitch),
-                ])
-                .uints([n_tiles, self.batches(), split_len, self.batch_axes.len()])
+                .uints([*m, *n, *k, w.pitch, w.step, x.pitch, x.step, row_pitch])
+                .uints([n_tiles, self.batches(), split_len, self.batch_axes.len(), expert_pitch])
                 .operations((2 * out.len()).saturating_mul(*k));
         for axis in 0..MAX_BATCH_AXES {
             let (extent, ratio) = self.batch_axes.get(axis).copied().unwrap_or((1, 1));

@@ -1,15 +1,20 @@
-//! `opdock plan`: where each node of a graph file or of a model's decode step runs, and why.
+//! `opdock plan`: where each node of a graph file or of a model's step runs, and why.
+//!
+//! `account` gathers the facts for each node of the graph; the other files are its four forms.
 
+mod account;
 mod dot;
-mod text;
+mod html;
+pub mod json;
+pub mod text;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
-use opdock::{Plan, PlannedCopy, PlannedNode, Precision};
+use anyhow::{Context, Result};
+use opdock::{Graph, Plan, Policy, Registry, Workspace};
 use opdock_models::ContextOptions;
-use serde_json::{Map, Value as Json, json};
 
+use self::account::Account;
 use crate::global::Global;
 use crate::graph_file::Loaded;
 use crate::model::ModelArgs;
@@ -25,56 +30,75 @@ pub struct Args {
     /// Plan the model's step for this many tokens
     #[arg(long, value_name = "TOKENS", default_value_t = 1)]
     step: usize,
-    /// List every node of a model, and not each run of like layers once
+    /// List every node of a model, and not the layers that are alike once
     #[arg(long)]
     nodes: bool,
     /// Write the graph for Graphviz, coloured by device
-    #[arg(long, conflicts_with = "json")]
+    #[arg(long, conflicts_with_all = ["json", "html"])]
     dot: bool,
+    /// Write one self-contained page: the graph by device, the memory, and the reasons on click
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
 }
 
 pub fn run(args: &Args, global: &Global) -> Result<()> {
-    let (graph, plan) = match &args.graph {
-        Some(path) => {
-            let loaded = Loaded::blank(path)?;
-            (loaded.graph().clone(), loaded.plan(global)?)
-        }
-        None => {
-            let (workspace, model) = (global.workspace()?, args.model.open()?);
-            model
-                .context(workspace, args.model.options(&model, ContextOptions::DEFAULT_LENGTH))?
-                .plan(args.step)?
-        }
+    let registry = global.registry()?;
+    let planned = match &args.graph {
+        Some(path) => Planned::graph_file(path, &registry, global)?,
+        None => Planned::model(&args.model, args.step, &registry, global)?,
     };
-    if global.json {
-        Ok(output::json(&plan_json(&plan))?)
-    } else if args.dot {
-        dot::write(&graph, &plan)
-    } else {
-        text::write(&plan, args.graph.is_none() && !args.nodes)
+    let account = planned.account();
+    if let Some(path) = &args.html {
+        let failure = || format!("cannot write {}", path.display());
+        std::fs::write(path, html::page(&account)?).with_context(failure)?;
+    }
+    match &args.html {
+        _ if global.json => Ok(output::json(&json::of(&account))?),
+        Some(_) => text::summary(&account),
+        None if args.dot => dot::write(&account),
+        None => text::write(&account, args.nodes),
     }
 }
 
-fn plan_json(plan: &Plan) -> Json {
-    let node = |node: &PlannedNode| {
-        let refusals: Map<_, _> =
-            node.refusals.iter().map(|(device, why)| (device.clone(), json!(why))).collect();
-        json!({
-            "name": node.name,
-            "op": node.op,
-            "device": node.device,
-            "reason": node.reason,
-            "refusals": refusals,
-            "reduced_precision": node.precision == Precision::Reduced,
-            "inserted": node.inserted,
-            "group": node.group,
-            "fusion": node.fusion,
-        })
-    };
-    let copy = |copy: &PlannedCopy| json!({ "tensor": copy.tensor, "from": copy.from, "to": copy.to, "bytes": copy.bytes });
-    json!({
-        "nodes": plan.nodes().iter().map(node).collect::<Vec<_>>(),
-        "copies": plan.copies().iter().map(copy).collect::<Vec<_>>(),
-        "memory": plan.memory().iter().map(|used| (used.device.clone(), json!(used.total()))).collect::<Map<_, _>>(),
-    })
+/// A graph, planned with every device asked and calibrated.
+pub struct Planned {
+    title: String,
+    is_model: bool,
+    graph: Graph,
+    plan: Plan,
+    workspace: Workspace,
+}
+
+impl Planned {
+    pub fn graph_file(path: &Path, registry: &Registry, global: &Global) -> Result<Self> {
+        let loaded = Loaded::blank(path)?;
+        let workspace = explaining(registry, global)?;
+        let (title, plan) = (file_name(path), loaded.plan(&workspace)?);
+        Ok(Self { title, is_model: false, graph: loaded.graph().clone(), plan, workspace })
+    }
+
+    pub fn model(flags: &ModelArgs, tokens: usize, registry: &Registry, global: &Global) -> Result<Self> {
+        let (workspace, model) = (explaining(registry, global)?, flags.open()?);
+        let options = flags.options(&model, ContextOptions::DEFAULT_LENGTH);
+        let mut context = model.context(workspace.clone(), options)?;
+        let (graph, plan) = context.plan(tokens)?;
+        let step = match tokens.min(context.batch()) {
+            0 | 1 => "a decode step".to_owned(),
+            tokens => format!("a step of {tokens} tokens"),
+        };
+        let title = format!("{}, {step}", file_name(flags.name()));
+        Ok(Self { title, is_model: true, graph, plan, workspace })
+    }
+
+    pub fn account(&self) -> Account<'_> {
+        Account::of(self)
+    }
+}
+
+fn explaining(registry: &Registry, global: &Global) -> Result<Workspace> {
+    Ok(registry.workspace(&Policy { explain: true, ..global.policy() })?)
+}
+
+fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
 }
