@@ -75,7 +75,9 @@ pub struct DeviceInfo {
     pub uuid: Option<[u8; 16]>,
     /// The driver's name and version.
     pub driver: String,
-    /// Short words for what it can do, for people to read.
+    /// Short words for what it can do and will use. One that is also the name of an option is a
+    /// *tier*: if the device computes wrong results, the host opens it again with that option `off`,
+    /// the last tier first. The rest of this description must hold without it.
     pub features: Vec<String>,
     /// The heaps that its buffers come from. Their free bytes are its default budget.
     pub heaps: Vec<Heap>,
