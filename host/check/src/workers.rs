@@ -5,8 +5,9 @@
 
 use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, Write};
+use std::ops::Range;
 use std::process::{Child, Command, Stdio};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::Mutex;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
@@ -119,6 +120,26 @@ impl Drop for Worker {
     }
 }
 
+/// The cases that each job has left. Neighbours mostly need the same kernels, and a driver may take
+/// far longer to compile one than to run it, so a job keeps to one run of cases.
+struct Shares(Vec<Range<usize>>);
+
+impl Shares {
+    fn new(cases: usize, jobs: usize) -> Self {
+        Self((0..jobs).map(|job| cases * job / jobs..cases * (job + 1) / jobs).collect())
+    }
+
+    /// The job's next case. One that has none left takes the later half of the longest share.
+    fn next(&mut self, job: usize) -> Option<usize> {
+        if self.0[job].is_empty() {
+            let longest = self.0.iter_mut().max_by_key(|share| share.len())?;
+            let middle = longest.start.midpoint(longest.end);
+            self.0[job] = middle..std::mem::replace(&mut longest.end, middle);
+        }
+        self.0[job].next()
+    }
+}
+
 /// Deals the cases out to `jobs` workers, and gives `report` each verdict as it comes. `command`
 /// makes a process that calls [`serve`]; a device has `timeout` for each case.
 pub fn run<'a>(
@@ -128,11 +149,13 @@ pub fn run<'a>(
     command: impl Fn() -> Command + Sync,
     mut report: impl FnMut(&'a Case, Verdict) -> io::Result<()>,
 ) -> io::Result<()> {
-    let next = AtomicUsize::new(0);
+    let jobs = jobs.min(cases.len());
+    let shares = Mutex::new(Shares::new(cases.len(), jobs));
+    let next = |job| shares.lock().expect("a job does not panic").next(job).map(|at| &cases[at]);
     let (sender, verdicts) = mpsc::channel();
-    let job = |sender: mpsc::Sender<_>| {
+    let job = |index: usize, sender: mpsc::Sender<_>| {
         let mut idle = None;
-        while let Some(case) = cases.get(next.fetch_add(1, Ordering::Relaxed)) {
+        while let Some(case) = next(index) {
             let worker = idle.take().map_or_else(|| Worker::start(command()), Ok)?;
             let verdict;
             (verdict, idle) = worker.check(case, timeout);
@@ -142,10 +165,25 @@ pub fn run<'a>(
         }
         idle.map_or(Ok(()), Worker::finish)
     };
+    let job = &job;
     thread::scope(|scope| {
-        let senders = vec![sender; jobs.min(cases.len())].into_iter();
-        let jobs: Vec<_> = senders.map(|sender| scope.spawn(|| job(sender))).collect();
+        let senders = vec![sender; jobs].into_iter().enumerate();
+        let jobs: Vec<_> =
+            senders.map(|(index, sender)| scope.spawn(move || job(index, sender))).collect();
         verdicts.into_iter().try_for_each(|(case, verdict)| report(case, verdict))?;
         jobs.into_iter().try_for_each(|job| job.join().expect("a job does not panic"))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_takes_neighbours_and_then_half_of_what_another_has_left() {
+        let mut shares = Shares::new(8, 2);
+        assert_eq!(shares.next(1), Some(4));
+        assert_eq!(Vec::from_iter(std::iter::from_fn(|| shares.next(0))), [0, 1, 2, 3, 6, 7, 5]);
+        assert_eq!(shares.next(1), None);
+    }
 }

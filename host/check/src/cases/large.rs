@@ -42,6 +42,16 @@ pub(super) fn add(suite: &mut Suite, past_4_gib: bool) {
             case.call("abs", [x]);
         });
     }
+    // A real model's experts, with few tokens for the last one and with more than there are experts.
+    for tokens in [1, 130] {
+        suite.add("large", past_4_gib.into(), |case| {
+            let shape @ [experts, rows, columns] = [128, 5120, 8192];
+            let w = case.dense(Role::Constant, DType::Q8_0, &shape, Values::Tail(rows));
+            let x = case.activations(&[tokens, 1, columns]);
+            let ids = case.indices(&[tokens, 1], Values::indices([experts - 1]));
+            case.call("mul_mat_id", [w, x, ids]);
+        });
+    }
 }
 
 fn rows_past(case: &mut Draft, role: Role, dtype: DType, bytes: usize) -> Id {

@@ -30,7 +30,7 @@ pub struct Args {
     /// Only about this many of the cases, chosen by the seed
     #[arg(long, value_name = "N")]
     sample: Option<usize>,
-    /// Add tensors past 4 GiB; this needs about 13 GiB of memory
+    /// Add tensors past 4 GiB; this needs about 17 GiB of memory
     #[arg(long)]
     large: bool,
     /// List the cases, and run none

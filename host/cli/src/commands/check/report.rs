@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish};
@@ -11,6 +12,9 @@ use serde_json::{Value as Json, json};
 use super::Rerun;
 use crate::global::Global;
 use crate::output;
+
+/// With `-v`, a log that has no progress bar gets the counts this often.
+const NOTE_EVERY: Duration = Duration::from_secs(10);
 
 /// The run so far.
 pub struct Report<'a> {
@@ -30,6 +34,7 @@ pub struct Tally<'a, 'b> {
     failed: BTreeMap<&'static str, usize>,
     unsupported: BTreeMap<String, usize>,
     bar: ProgressBar,
+    noted: Instant,
 }
 
 pub fn list(cases: &[Case], as_json: bool) -> Result<()> {
@@ -54,6 +59,7 @@ impl<'a> Report<'a> {
             failed: BTreeMap::new(),
             unsupported: BTreeMap::new(),
             bar,
+            noted: Instant::now(),
         }
     }
 
@@ -87,6 +93,14 @@ impl Tally<'_, '_> {
                 self.add_failure(case, failure)?;
             }
         }
+        if self.report.global.verbose > 0
+            && self.bar.is_hidden()
+            && self.noted.elapsed() > NOTE_EVERY
+        {
+            self.noted = Instant::now();
+            let (done, failed) = (self.bar.position(), self.failed.values().sum::<usize>());
+            output::note(format_args!("{}: {done} cases so far, {failed} failed", self.device));
+        }
         Ok(())
     }
 
@@ -107,7 +121,7 @@ impl Tally<'_, '_> {
     }
 
     pub fn finish(self) -> io::Result<()> {
-        let Self { report, device, passed, failed: groups, unsupported: reasons, bar } = self;
+        let Self { report, device, passed, failed: groups, unsupported: reasons, bar, .. } = self;
         drop(bar);
         let (failed, unsupported) = (groups.values().sum(), reasons.values().sum());
         report.counts.push((device.to_owned(), [passed, failed, unsupported]));
