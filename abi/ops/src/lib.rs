@@ -9,6 +9,7 @@ mod attr;
 pub mod blocks;
 mod catalog;
 mod declare;
+mod dims;
 mod dtype;
 mod manual;
 mod rules;
@@ -17,6 +18,7 @@ mod shape;
 
 pub use attr::{Attr, AttrKind, Attrs, PoolMode, RopePairs, UpscaleMode};
 pub use catalog::{Binary, Op, SCHEMAS, Unary};
+pub use dims::Dims;
 pub use dtype::DType;
 pub use manual::manual;
 pub use schema::{AttrSchema, InputSchema, OpError, Schema, Update, nearest};

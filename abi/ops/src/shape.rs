@@ -4,8 +4,8 @@ use std::fmt;
 use std::ops::Range;
 use std::str::FromStr;
 
-use crate::DType;
 use crate::schema::{OpError, ensure};
+use crate::{DType, Dims};
 
 /// The most axes that a tensor may have.
 pub const MAX_RANK: usize = 8;
@@ -19,12 +19,12 @@ pub struct TensorType {
     /// How the values are stored.
     pub dtype: DType,
     /// The extent of each axis, in values.
-    pub shape: Vec<usize>,
+    pub shape: Dims,
 }
 
 impl TensorType {
     /// A type that has not been [validated](Self::validate).
-    pub fn new(dtype: DType, shape: impl Into<Vec<usize>>) -> Self {
+    pub fn new(dtype: DType, shape: impl Into<Dims>) -> Self {
         Self { dtype, shape: shape.into() }
     }
 
@@ -91,8 +91,8 @@ impl TensorType {
     }
 
     /// The byte strides of dense, row-major storage. The last is the size of one block.
-    pub fn dense_strides(&self) -> Vec<usize> {
-        let mut strides = vec![0; self.rank()];
+    pub fn dense_strides(&self) -> Dims {
+        let mut strides = Dims::zeros(self.rank());
         let mut stride = self.dtype.block_bytes();
         for axis in (0..self.rank()).rev() {
             strides[axis] = stride;

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::{Deref, Range};
 
-use opdock_ops::{Attrs, Op, TensorType};
+use opdock_ops::{Attrs, Dims, Op, TensorType};
 
 use crate::{BufferId, Refusal};
 
@@ -28,7 +28,7 @@ pub struct Tensor {
     /// The dtype and the shape.
     pub ty: TensorType,
     /// Bytes for one step along each axis. A step along the last axis is one block.
-    pub strides: Vec<usize>,
+    pub strides: Dims,
     /// Who else uses the storage.
     pub role: Role,
     /// Equal for the tensors of a subgraph that are views or versions of the same memory.
@@ -83,7 +83,7 @@ impl Tensor {
     }
 
     /// The strides that read this tensor as one of `shape`, to which it broadcasts as in NumPy.
-    pub fn broadcast_strides(&self, shape: &[usize]) -> Vec<usize> {
+    pub fn broadcast_strides(&self, shape: &[usize]) -> Dims {
         let own = self.shape.iter().zip(&self.strides);
         let own = own.map(|(&extent, &stride)| if extent == 1 { 0 } else { stride });
         std::iter::repeat_n(0, shape.len() - self.rank()).chain(own).collect()

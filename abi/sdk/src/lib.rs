@@ -31,6 +31,6 @@ pub use info::{BufferInfo, DeviceInfo, DeviceKind, Heap, HostImport, Precision, 
 pub use opdock_abi as abi;
 pub use opdock_abi::Buffer as BufferId;
 pub use opdock_ops as ops;
-pub use opdock_ops::{Binary, DType, Op, TensorType, Unary};
+pub use opdock_ops::{Binary, DType, Dims, Op, TensorType, Unary};
 pub use options::{OptionInfo, Options};
 pub use plugin::{Buffers, Device, Plugin};

@@ -3,8 +3,8 @@
 use opdock_sdk::{Node, Op, Refusal};
 
 use crate::kernels::flash_attn;
-use crate::kernels::mul_mat::{self, Matrix, Products, Window, packed};
 use crate::kernels::images::{Slide, im2col, pool, upscale};
+use crate::kernels::mul_mat::{self, Matrix, Products, Window, packed};
 use crate::kernels::recurrent::{gated_delta_net, ssm_conv};
 use crate::kernels::rope::{self, Rotation};
 use crate::kernels::rows::norm::{self, Norm};
@@ -19,11 +19,19 @@ pub fn select(node: &Node, program: &mut Program) -> Result<(), Refusal> {
         return Err(Refusal::because("no kernel for packed weights"));
     }
     match node.op()? {
-        Op::GetRows { table, ids } if table.layout != 0 => packed::get_rows(table, ids, out, program),
-        Op::MulMat { w, x, precise } => Products::single(Matrix { w, precise }, x, None, out).select(program),
-        Op::MulMatId { w, x, ids, precise } => Products::single(Matrix { w, precise }, x, Some(ids), out).select(program),
+        Op::GetRows { table, ids } if table.layout != 0 => {
+            packed::get_rows(table, ids, out, program)
+        }
+        Op::MulMat { w, x, precise } => {
+            Products::single(Matrix { w, precise }, x, None, out).select(program)
+        }
+        Op::MulMatId { w, x, ids, precise } => {
+            Products::single(Matrix { w, precise }, x, Some(ids), out).select(program)
+        }
         Op::OutProd { a, b, .. } => mul_mat::out_prod(a, b, out, program),
-        Op::Conv2d { w, x, stride, padding, dilation, .. } => mul_mat::conv_2d(w, x, Window { stride, padding, dilation }, out, program),
+        Op::Conv2d { w, x, stride, padding, dilation, .. } => {
+            mul_mat::conv_2d(w, x, Window { stride, padding, dilation }, out, program)
+        }
         Op::FlashAttn { .. } => flash_attn::select(node, program),
 
         Op::Unary { f, x } => elementwise::unary(f, x, out, program),
@@ -64,9 +72,12 @@ pub fn select(node: &Node, program: &mut Program) -> Result<(), Refusal> {
         Op::Im2col { x, kernel, stride, padding, dilation } => {
             im2col::select(x, Slide::both(kernel, stride, padding, dilation), out, program)
         }
-        Op::Im2colBack { columns, kernel, stride, padding, dilation, .. } => {
-            im2col::select_back(columns, Slide::both(kernel, stride, padding, dilation), out, program)
-        }
+        Op::Im2colBack { columns, kernel, stride, padding, dilation, .. } => im2col::select_back(
+            columns,
+            Slide::both(kernel, stride, padding, dilation),
+            out,
+            program,
+        ),
         Op::Pool2d { x, mode, kernel, stride, padding } => {
             pool::select(x, mode, Slide::both(kernel, stride, padding, [1, 1]), out, program)
         }

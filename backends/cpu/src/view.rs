@@ -13,7 +13,7 @@ use std::ops::Deref;
 use bytemuck::Pod;
 use half::{bf16, f16};
 use opdock_sdk::ops::blocks;
-use opdock_sdk::{DType, TensorType};
+use opdock_sdk::{DType, Dims, TensorType};
 
 use crate::pool::BadIndex;
 use crate::simd::{Element, LANES, Simd};
@@ -35,7 +35,7 @@ unsafe impl Sync for Address {}
 pub struct View {
     address: Address,
     ty: TensorType,
-    strides: Vec<usize>,
+    strides: Dims,
     /// The bytes from each row to the next, where one number says it.
     row_stride: Option<usize>,
     rows: usize,
@@ -52,7 +52,7 @@ impl Deref for View {
 impl View {
     /// # Safety
     /// Whenever a kernel that holds the view runs, every value is in bounds and aligned.
-    pub unsafe fn new(address: Address, ty: TensorType, strides: Vec<usize>) -> Self {
+    pub unsafe fn new(address: Address, ty: TensorType, strides: Dims) -> Self {
         let outer = ty.outer_shape().iter().zip(&strides).filter(|&(&extent, _)| extent != 1);
         let mut axes = outer.rev().peekable();
         let step = axes.peek().map_or(0, |&(_, &stride)| stride);
@@ -102,7 +102,7 @@ impl View {
     }
 
     /// The same values in another shape, if they are dense.
-    pub fn reshape(&self, shape: impl Into<Vec<usize>>) -> Option<Self> {
+    pub fn reshape(&self, shape: impl Into<Dims>) -> Option<Self> {
         let ty = TensorType::new(self.dtype, shape);
         assert_eq!(ty.len(), self.len());
         let strides = ty.dense_strides();
@@ -112,7 +112,7 @@ impl View {
 
     /// The values repeated up to `shape`, by NumPy's rule.
     pub fn broadcast(&self, shape: &[usize]) -> Self {
-        let mut strides = vec![0; shape.len() - self.rank()];
+        let mut strides = Dims::zeros(shape.len() - self.rank());
         let wanted = &shape[strides.len()..];
         for ((&extent, &stride), &wanted) in self.shape.iter().zip(&self.strides).zip(wanted) {
             assert!(extent == wanted || extent == 1);

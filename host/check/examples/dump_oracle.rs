@@ -24,8 +24,7 @@ fn attr(value: &Attr) -> Value {
 }
 
 fn dump(case: &Case, out: &mut impl Write) -> io::Result<()> {
-    let describe =
-        |x: &Array| json!({ "dtype": x.dtype.name(), "shape": x.shape, "bytes": x.bytes.len() });
+    let describe = |x: &Array| json!({ "dtype": x.dtype.name(), "shape": x.shape[..], "bytes": x.bytes.len() });
     let result =
         |x: &Answer| json!({ "stored": describe(&x.stored), "unrounded": x.unrounded.is_some() });
     let mut known: HashMap<_, _> = case.data(0).into_iter().collect();

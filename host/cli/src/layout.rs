@@ -45,5 +45,9 @@ pub fn paragraph(text: &str, indent: usize) -> io::Result<()> {
 
 /// The text, with `…` for its end if it has more than `width` characters.
 pub fn shortened(text: &str, width: usize) -> String {
-    if text.chars().count() <= width { text.to_owned() } else { format!("{text:.0$}…", width - 1) }
+    if text.chars().count() <= width {
+        text.to_owned()
+    } else {
+        format!("{text:.0$}…", width - 1)
+    }
 }

@@ -37,7 +37,7 @@ pub use cost::{Calibration, CalibrationSource, Link, ProductRate};
 pub use error::{Error, Result};
 pub use graph::{Array, Constant, Data, Element, Graph, GraphNode, Origin, State, Value};
 pub use opdock_ops as ops;
-pub use opdock_ops::{Attr, Attrs, Binary, DType, Op, TensorType, Unary};
+pub use opdock_ops::{Attr, Attrs, Binary, DType, Dims, Op, TensorType, Unary};
 pub use opdock_sdk::{
     BufferInfo, DeviceInfo, DeviceKind, ErrorKind, Heap, HostImport, Precision, ProfileMode,
 };

@@ -18,7 +18,7 @@ use crate::{DType, OpError, TensorType};
 type Checked<T = ()> = Result<T, OpError>;
 type Results = Checked<Vec<TensorType>>;
 
-fn one(dtype: DType, shape: impl Into<Vec<usize>>) -> Results {
+fn one(dtype: DType, shape: impl Into<crate::Dims>) -> Results {
     Ok(vec![TensorType::new(dtype, shape)])
 }
 

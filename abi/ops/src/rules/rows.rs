@@ -64,7 +64,7 @@ pub(crate) fn soft_max(x: &TensorType, mask: Option<&TensorType>) -> Results {
     if let Some(mask) = mask {
         let input = Input("mask", mask).float()?;
         ensure!(
-            broadcast(&x.shape, &mask.shape).as_ref() == Some(&x.shape),
+            broadcast(&x.shape, &mask.shape).is_some_and(|shape| x.shape == shape),
             "{input} but {}; the mask must broadcast to x",
             Input("x", x)
         );

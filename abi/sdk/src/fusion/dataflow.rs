@@ -1,6 +1,7 @@
 //! Who reads and writes what, among a subgraph's nodes.
 
-use std::collections::HashMap;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use crate::{Node, Role, Tensor};
 
@@ -9,19 +10,22 @@ pub struct Dataflow<'a> {
     nodes: &'a [Node],
     links: Vec<Links>,
     /// For each storage, the nodes that touch it.
-    users: HashMap<u32, Vec<usize>>,
+    users: FxHashMap<u32, Nodes>,
 }
+
+/// Most lists of nodes are this short.
+type Nodes = SmallVec<[usize; 2]>;
 
 #[derive(Clone, Default)]
 struct Links {
     /// For each input, the node that wrote it.
-    producers: Vec<Option<usize>>,
+    producers: SmallVec<[Option<usize>; 2]>,
     /// For each result, the nodes that read it.
-    readers: Vec<Vec<usize>>,
-    predecessors: Vec<usize>,
+    readers: SmallVec<[Nodes; 1]>,
+    predecessors: Nodes,
 }
 
-fn push_once(list: &mut Vec<usize>, node: usize) {
+fn push_once(list: &mut Nodes, node: usize) {
     if list.last() != Some(&node) {
         list.push(node);
     }
@@ -31,8 +35,10 @@ impl<'a> Dataflow<'a> {
     /// Analyses nodes that are in a valid order.
     pub fn new(nodes: &'a [Node]) -> Self {
         let mut links = vec![Links::default(); nodes.len()];
-        let mut users = HashMap::<u32, Vec<usize>>::new();
-        let mut writers = HashMap::<u32, (usize, usize)>::new();
+        let mut users = FxHashMap::<u32, Nodes>::default();
+        let mut writers = FxHashMap::<u32, (usize, usize)>::default();
+        users.reserve(nodes.len());
+        writers.reserve(nodes.len());
         for (index, node) in nodes.iter().enumerate() {
             for input in &node.inputs {
                 let writer = input.as_ref().and_then(|input| writers.get(&input.storage)).copied();
@@ -46,8 +52,10 @@ impl<'a> Dataflow<'a> {
                 // An update waits for everything that touched the old version.
                 let since = writers.insert(output.storage, (index, result)).map_or(0, |(at, _)| at);
                 let earlier = users.get(&output.storage).into_iter().flatten().rev();
-                links[index].predecessors.extend(earlier.take_while(|&&user| user >= since));
-                links[index].readers.push(Vec::new());
+                links[index]
+                    .predecessors
+                    .extend(earlier.copied().take_while(|&user| user >= since));
+                links[index].readers.push(Nodes::new());
             }
             for tensor in node.tensors() {
                 push_once(users.entry(tensor.storage).or_default(), index);
@@ -73,7 +81,7 @@ impl<'a> Dataflow<'a> {
 
     /// The nodes that read or write any view or version of the tensor's storage, in order.
     pub fn users(&self, tensor: &Tensor) -> &[usize] {
-        self.users.get(&tensor.storage).map_or(&[], Vec::as_slice)
+        self.users.get(&tensor.storage).map_or(&[], Nodes::as_slice)
     }
 
     /// The nodes that must have run before this one.

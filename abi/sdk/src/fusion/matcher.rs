@@ -1,7 +1,8 @@
 //! Merges nodes into groups, and keeps a running order that is valid for the merged graph.
 
-use std::collections::HashSet;
 use std::ops::Deref;
+
+use rustc_hash::FxHashSet;
 
 use super::{Dataflow, Fusion};
 use crate::Node;
@@ -86,12 +87,12 @@ impl<'a> Matcher<'a> {
         if fusion.nodes.iter().any(|&node| self.fused[node]) {
             return false;
         }
-        let members: HashSet<_> = fusion.nodes.iter().map(|&node| self.slot_of[node]).collect();
+        let members: FxHashSet<_> = fusion.nodes.iter().map(|&node| self.slot_of[node]).collect();
         let (Some(&first), Some(&last)) = (members.iter().min(), members.iter().max()) else {
             return false;
         };
         // The steps among the members that depend on one of them move behind the new step.
-        let mut dependants = HashSet::new();
+        let mut dependants = FxHashSet::default();
         for slot in first..=last {
             let nodes = self.slots[slot].iter().flat_map(|step| &step.nodes);
             let mut needs =

@@ -1,7 +1,7 @@
 //! Descriptors of tensors, nodes, subgraphs and fusions.
 
 use opdock_abi::{self as abi, AttrKind, Slice, Str};
-use opdock_ops::{Attr, DType, TensorType};
+use opdock_ops::{Attr, DType, Dims, TensorType};
 
 use super::{Bump, Code, Wire, copy_all, lend_all, unknown};
 use crate::{BufferId, Error, Fusion, Group, Node, Result, Role, Scratch, Subgraph, Tensor};
@@ -11,7 +11,7 @@ fn lend_sizes(sizes: &[usize]) -> Slice<u64> {
     Slice { data: sizes.as_ptr().cast(), len: sizes.len() as u64 }
 }
 
-fn copy_sizes(sizes: &[u64]) -> Vec<usize> {
+fn copy_sizes(sizes: &[u64]) -> Dims {
     sizes.iter().map(|&size| size as usize).collect()
 }
 

@@ -39,7 +39,7 @@ impl View {
             strides.extend([self.steps(axis) / count * self.strides[axis], self.strides[axis]]);
         }
         // SAFETY: the tiles lie within the same values.
-        unsafe { Self::new(self.address, TensorType::new(self.dtype, shape), strides) }
+        unsafe { Self::new(self.address, TensorType::new(self.dtype, shape), strides.into()) }
     }
 
     /// Whether the values of a row lie further apart than the rows do.
@@ -65,7 +65,7 @@ impl View {
             shape[axes.len() - 1] *= block_len;
             strides[axes.len() - 1] /= block_len / view.dtype.block_len();
             // SAFETY: the same values.
-            unsafe { Self::new(view.address, TensorType::new(view.dtype, shape), strides) }
+            unsafe { Self::new(view.address, TensorType::new(view.dtype, shape), strides.into()) }
         })
     }
 

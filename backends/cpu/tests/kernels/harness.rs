@@ -3,8 +3,8 @@
 use opdock_cpu::Cpu;
 use opdock_sdk::ops::{Attrs, blocks};
 use opdock_sdk::{
-    Buffers, Cancel, DType, Device, Group, Node, Options, PackWeights, Plugin, Prepare, Result, Role,
-    Subgraph, Tensor, TensorType, Usage,
+    Buffers, Cancel, DType, Device, Group, Node, Options, PackWeights, Plugin, Prepare, Result,
+    Role, Subgraph, Tensor, TensorType, Usage,
 };
 
 type CpuDevice = <Cpu as Plugin>::Device;
@@ -69,9 +69,12 @@ impl Graph {
                 DType::F16 => (half.to_le_bytes().to_vec(), half.to_f32()),
                 DType::BF16 => (brain.to_le_bytes().to_vec(), brain.to_f32()),
                 _ => loop {
-                    let stored: Vec<u8> = (0..dtype.block_bytes()).map(|_| self.random() as u8).collect();
+                    let stored: Vec<u8> =
+                        (0..dtype.block_bytes()).map(|_| self.random() as u8).collect();
                     blocks::decode(dtype, &stored, block);
-                    if block.iter().all(|value| value.abs() < 2.0) && block.iter().any(|value| value.abs() > 0.05) {
+                    if block.iter().all(|value| value.abs() < 2.0)
+                        && block.iter().any(|value| value.abs() > 0.05)
+                    {
                         break (stored, block[0]);
                     }
                 },
@@ -83,11 +86,20 @@ impl Graph {
     }
 
     /// Adds a node, and gives its first result.
-    pub fn node(&mut self, op: &str, inputs: &[Option<&Tensor>], attrs: Attrs, role: Role) -> Tensor {
+    pub fn node(
+        &mut self,
+        op: &str,
+        inputs: &[Option<&Tensor>],
+        attrs: Attrs,
+        role: Role,
+    ) -> Tensor {
         let inputs: Vec<_> = inputs.iter().map(|input| input.cloned()).collect();
         let types = inputs.iter().map(|input| input.as_ref().map(|input| &input.ty));
         let results = opdock_sdk::Op::parse(op, types, &attrs).unwrap().infer().unwrap();
-        let outputs: Vec<_> = results.iter().map(|ty| self.tensor(role, ty.dtype, &ty.shape, &vec![0xff; ty.bytes()])).collect();
+        let outputs: Vec<_> = results
+            .iter()
+            .map(|ty| self.tensor(role, ty.dtype, &ty.shape, &vec![0xff; ty.bytes()]))
+            .collect();
         let first = outputs[0].clone();
         self.nodes.push(Node { op: op.into(), name: "tested".into(), inputs, outputs, attrs });
         first
@@ -96,20 +108,24 @@ impl Graph {
     /// Compiles the graph.
     pub fn compile(&self, setup: Setup) -> Compiled {
         let options = [("level", setup.level.to_owned()), ("threads", setup.threads.to_string())];
-        let options = Options(options.into_iter().map(|(name, value)| (name.into(), value)).collect());
+        let options =
+            Options(options.into_iter().map(|(name, value)| (name.into(), value)).collect());
         let mut device = Cpu::load(&options).unwrap().open(0, &Options::default()).unwrap();
         let (mut buffers, mut placed) = (Buffers::default(), Vec::new());
         for (tensor, bytes) in &self.storages {
             let reads = |node: &&Node| node.tensors().any(|other| other.storage == tensor.storage);
             let consumers: Vec<_> = self.nodes.iter().filter(reads).cloned().collect();
-            let packing = device.choose(tensor, &consumers).filter(|_| setup.optimise && tensor.role == Role::Constant);
+            let packing = device
+                .choose(tensor, &consumers)
+                .filter(|_| setup.optimise && tensor.role == Role::Constant);
             let size = packing.map_or(bytes.len(), |packing| packing.bytes).max(1);
             let buffer = device.allocate(size, Usage::Work).unwrap();
             match packing {
                 Some(_) => device.pack(tensor, &buffer, 0, bytes).unwrap(),
                 None => device.write(&buffer, 0, bytes).unwrap(),
             }
-            placed.push((buffers.insert(buffer, size), packing.map_or(0, |packing| packing.layout)));
+            placed
+                .push((buffers.insert(buffer, size), packing.map_or(0, |packing| packing.layout)));
         }
         let mut nodes = self.nodes.clone();
         for node in &mut nodes {
@@ -143,8 +159,10 @@ impl Graph {
             });
             let case = format!("{case} at {level}, optimised: {optimise}");
             assert_eq!(results[0].len(), expected.len(), "{case}");
-            let errors = results[0].iter().zip(expected).map(|(&got, want)| (f64::from(got) - want).powi(2));
-            let (error, power) = (errors.sum::<f64>(), expected.iter().map(|want| want * want).sum::<f64>());
+            let errors =
+                results[0].iter().zip(expected).map(|(&got, want)| (f64::from(got) - want).powi(2));
+            let (error, power) =
+                (errors.sum::<f64>(), expected.iter().map(|want| want * want).sum::<f64>());
             assert!(error <= tolerance * power, "{case}: the error is {:e}", error / power);
             assert!(results[0] == results[1], "{case}: it depends on the threads");
         }
@@ -165,8 +183,13 @@ impl Compiled {
     }
 
     pub fn read(&mut self, tensor: &Tensor) -> Vec<f32> {
-        let placed = self.subgraph.nodes().flat_map(Node::tensors).find(|other| other.storage == tensor.storage);
-        let (buffer, mut values) = (self.buffers.get(placed.unwrap().buffer).unwrap(), vec![0.0; tensor.len()]);
+        let placed = self
+            .subgraph
+            .nodes()
+            .flat_map(Node::tensors)
+            .find(|other| other.storage == tensor.storage);
+        let (buffer, mut values) =
+            (self.buffers.get(placed.unwrap().buffer).unwrap(), vec![0.0; tensor.len()]);
         self.device.read(buffer, 0, bytemuck::cast_slice_mut(&mut values)).unwrap();
         values
     }

@@ -24,21 +24,33 @@ fn every_dtype_streamed_and_tiled() {
             let values: Vec<_> = (0..n * k).map(value).collect();
             let x = graph.floats(&[n, k], &values);
             let out = graph.node("mul_mat", &[Some(&w), Some(&x)], Attrs::new(), Role::Output);
-            graph.check(&format!("{dtype} {m}x{n}x{k}"), &out, &product(&weights, &values, k), EXACT);
+            graph.check(
+                &format!("{dtype} {m}x{n}x{k}"),
+                &out,
+                &product(&weights, &values, k),
+                EXACT,
+            );
         }
     }
 }
 
 #[test]
 fn the_largest_codes_do_not_overflow() {
-    for (dtype, code, largest) in [(DType::Q8_0, 0x80, -128.0), (DType::Q5_0, 0, -16.0), (DType::Q4_0, 0xff, 7.0)] {
+    for (dtype, code, largest) in
+        [(DType::Q8_0, 0x80, -128.0), (DType::Q5_0, 0, -16.0), (DType::Q4_0, 0xff, 7.0)]
+    {
         for (n, sign) in [(1, 1.0), (1, -1.0), (8, 1.0), (8, -1.0)] {
             let (mut graph, mut block) = (Graph::default(), vec![code; dtype.block_bytes()]);
             block[..2].copy_from_slice(&half::f16::ONE.to_le_bytes());
             let w = graph.tensor(Role::Constant, dtype, &[16, 64], &block.repeat(32));
             let x = graph.floats(&[n, 64], &vec![sign * 127.0; n * 64]);
             let out = graph.node("mul_mat", &[Some(&w), Some(&x)], Attrs::new(), Role::Output);
-            graph.check(dtype.name(), &out, &vec![f64::from(sign) * largest * 127.0 * 64.0; n * 16], 0.0);
+            graph.check(
+                dtype.name(),
+                &out,
+                &vec![f64::from(sign) * largest * 127.0 * 64.0; n * 16],
+                0.0,
+            );
         }
     }
 }
@@ -71,7 +83,12 @@ fn out_prod_broadcasts_by_division() {
         (0..k).map(term).map(f64::from).sum()
     };
     graph.check("plain", &out, &(0..out.len()).map(entry).collect::<Vec<_>>(), EXACT);
-    let again = graph.node("mul_mat", &[Some(&swapped(&a, 1, 2)), Some(&swapped(&b, 1, 2))], Attrs::new(), Role::Output);
+    let again = graph.node(
+        "mul_mat",
+        &[Some(&swapped(&a, 1, 2)), Some(&swapped(&b, 1, 2))],
+        Attrs::new(),
+        Role::Output,
+    );
     graph.check("as mul_mat", &again, &(0..out.len()).map(entry).collect::<Vec<_>>(), EXACT);
 }
 
@@ -84,7 +101,12 @@ fn a_feed_forward_block_is_two_groups() {
             let (gain, gains) = graph.noise(Role::Constant, DType::F32, &[width]);
             let [gate, up] = [0; 2].map(|_| graph.noise(Role::Constant, dtype, &[hidden, width]));
             let down = graph.noise(Role::Constant, dtype, &[width, hidden]);
-            let normed = graph.node("rms_norm", &[Some(&x)], Attrs::new().with("eps", 0.5), Role::Intermediate);
+            let normed = graph.node(
+                "rms_norm",
+                &[Some(&x)],
+                Attrs::new().with("eps", 0.5),
+                Role::Intermediate,
+            );
             let mut node = |op, a, b, role| graph.node(op, &[Some(a), Some(b)], Attrs::new(), role);
             let gained = node("mul", &normed, &gain, Role::Intermediate);
             let gates = node("mul_mat", &gate.0, &gained, Role::Intermediate);
@@ -95,13 +117,31 @@ fn a_feed_forward_block_is_two_groups() {
 
             let expected = values.chunks(width).flat_map(|x| {
                 let factor = (dot(x, x) / width as f64 + 0.5).sqrt().recip() as f32;
-                let gained: Vec<_> = x.iter().zip(&gains).map(|(x, gain)| x * factor * gain).collect();
-                let pairs = product(&gate.1, &gained, width).into_iter().zip(product(&up.1, &gained, width));
-                let gated: Vec<_> = pairs.map(|(gate, up)| (gate / (1.0 + (-gate).exp()) * up) as f32).collect();
-                product(&down.1, &gated, hidden).into_iter().zip(x).map(|(down, &x)| down + f64::from(x))
+                let gained: Vec<_> =
+                    x.iter().zip(&gains).map(|(x, gain)| x * factor * gain).collect();
+                let pairs = product(&gate.1, &gained, width)
+                    .into_iter()
+                    .zip(product(&up.1, &gained, width));
+                let gated: Vec<_> =
+                    pairs.map(|(gate, up)| (gate / (1.0 + (-gate).exp()) * up) as f32).collect();
+                product(&down.1, &gated, hidden)
+                    .into_iter()
+                    .zip(x)
+                    .map(|(down, &x)| down + f64::from(x))
             });
-            graph.check(&format!("{dtype}, {tokens}"), &out, &expected.collect::<Vec<_>>(), tolerance);
-            let sizes: Vec<_> = graph.compile(OPTIMISED).subgraph.groups.iter().map(|group| group.nodes.len()).collect();
+            graph.check(
+                &format!("{dtype}, {tokens}"),
+                &out,
+                &expected.collect::<Vec<_>>(),
+                tolerance,
+            );
+            let sizes: Vec<_> = graph
+                .compile(OPTIMISED)
+                .subgraph
+                .groups
+                .iter()
+                .map(|group| group.nodes.len())
+                .collect();
             assert_eq!(sizes, [5, 2]);
         }
     }
@@ -114,16 +154,28 @@ fn experts_get_their_own_rows() {
     let (w, weights) = graph.noise(Role::Constant, DType::Q8_0, &[experts, m, k]);
     let (x, values) = graph.noise(Role::Input, DType::F32, &[tokens, 1, k]);
     // One expert has more rows than a job holds, one has a single row, and one has none.
-    let choices: Vec<_> = (0..2 * tokens).map(|i| if i == 7 { 3 } else { i32::from(i % 10 == 0) }).collect();
+    let choices: Vec<_> =
+        (0..2 * tokens).map(|i| if i == 7 { 3 } else { i32::from(i % 10 == 0) }).collect();
     let ids = graph.ints(&[tokens, 2], &choices);
-    let out = graph.node("mul_mat_id", &[Some(&w), Some(&x), Some(&ids)], Attrs::new(), Role::Output);
-    let row = |(i, &id): (usize, &i32)| product(&weights[id as usize * m * k..][..m * k], &values[i / 2 * k..][..k], k);
-    graph.check("experts", &out, &choices.iter().enumerate().flat_map(row).collect::<Vec<_>>(), EIGHT_BITS);
+    let out =
+        graph.node("mul_mat_id", &[Some(&w), Some(&x), Some(&ids)], Attrs::new(), Role::Output);
+    let row = |(i, &id): (usize, &i32)| {
+        product(&weights[id as usize * m * k..][..m * k], &values[i / 2 * k..][..k], k)
+    };
+    graph.check(
+        "experts",
+        &out,
+        &choices.iter().enumerate().flat_map(row).collect::<Vec<_>>(),
+        EIGHT_BITS,
+    );
 
     let bad = graph.ints(&[tokens, 1], &vec![4; tokens]);
     graph.node("mul_mat_id", &[Some(&w), Some(&x), Some(&bad)], Attrs::new(), Role::Output);
     let message = graph.compile(OPTIMISED).run().unwrap_err().message;
-    assert!(message.contains("mul_mat_id \"tested\"") && message.contains("out of range"), "{message}");
+    assert!(
+        message.contains("mul_mat_id \"tested\"") && message.contains("out of range"),
+        "{message}"
+    );
 }
 
 #[test]
@@ -136,7 +188,13 @@ fn a_tied_embedding_is_packed_and_still_gives_its_rows() {
         graph.node("mul_mat", &[Some(&table), Some(&rows)], Attrs::new(), Role::Output);
         let mut compiled = graph.compile(OPTIMISED);
         compiled.run().unwrap();
-        assert!(compiled.subgraph.nodes().all(|node| node.tensors().any(|tensor| tensor.layout != 0)));
-        assert_eq!(compiled.read(&rows), [19, 0, 6].map(|row| &values[row * 512..][..512]).concat(), "{dtype}");
+        assert!(
+            compiled.subgraph.nodes().all(|node| node.tensors().any(|tensor| tensor.layout != 0))
+        );
+        assert_eq!(
+            compiled.read(&rows),
+            [19, 0, 6].map(|row| &values[row * 512..][..512]).concat(),
+            "{dtype}"
+        );
     }
 }

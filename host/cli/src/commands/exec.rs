@@ -55,7 +55,7 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
                 .iter()
                 .map(|text| text.parse().unwrap_or_else(|_| json!(text)))
                 .collect::<Vec<Json>>();
-            json!({ "name": name, "dtype": array.dtype.name(), "shape": array.shape, "first_values": first })
+            json!({ "name": name, "dtype": array.dtype.name(), "shape": array.shape[..], "first_values": first })
         };
         let outputs: Vec<_> = outputs.iter().map(describe).collect();
         return profiler.finish(Some(json!({ "outputs": outputs })));

@@ -53,5 +53,5 @@ fn stored_as(ty: &TensorType) -> (Dtype, Vec<usize>) {
             return (Dtype::U8, [ty.outer_shape(), &[blocks.row_bytes(ty.row_len())]].concat());
         }
     };
-    (dtype, ty.shape.clone())
+    (dtype, ty.shape.to_vec())
 }

@@ -52,11 +52,18 @@ impl ProfileArgs {
         };
         let workspace = global.registry()?.workspace(&Policy { profile, ..global.policy() })?;
         let create = |path: &PathBuf| {
-            let file = File::create(path).with_context(|| format!("cannot write {}", path.display()));
+            let file =
+                File::create(path).with_context(|| format!("cannot write {}", path.display()));
             file.map(|file| (file, path.clone()))
         };
         let trace = self.trace.as_ref().map(create).transpose()?;
-        Ok(Profiler { workspace, shown: self.profile, trace, pending: Vec::new(), phases: Vec::new() })
+        Ok(Profiler {
+            workspace,
+            shown: self.profile,
+            trace,
+            pending: Vec::new(),
+            phases: Vec::new(),
+        })
     }
 }
 
@@ -79,7 +86,8 @@ impl Profiler {
     /// Keeps the earliest runs that are left, under this name.
     pub fn keep_first(&mut self, runs: usize, name: &'static str) {
         self.pending.extend(self.workspace.take_profile());
-        let spans = self.pending.chunk_by(|a, b| a.run == b.run).take(runs).map(<[_]>::len).sum();
+        let spans: usize =
+            self.pending.chunk_by(|a, b| a.run == b.run).take(runs).map(<[_]>::len).sum();
         if spans > 0 {
             self.phases.push(Phase::new(name, self.pending.drain(..spans)));
         }
@@ -89,7 +97,8 @@ impl Profiler {
     /// written its results as text, the profile after them. It writes the trace too.
     pub fn finish(self, results: Option<Json>) -> Result<()> {
         if let Some((file, path)) = self.trace {
-            trace::write(file, &self.phases).with_context(|| format!("cannot write {}", path.display()))?;
+            trace::write(file, &self.phases)
+                .with_context(|| format!("cannot write {}", path.display()))?;
         }
         match (results, self.shown) {
             (Some(mut results), shown) => {
@@ -98,7 +107,10 @@ impl Profiler {
                 }
                 Ok(output::json(&results)?)
             }
-            (None, Some(mode)) => self.phases.iter().try_for_each(|phase| text::write(phase, mode == Mode::Overlapped)),
+            (None, Some(mode)) => self
+                .phases
+                .iter()
+                .try_for_each(|phase| text::write(phase, mode == Mode::Overlapped)),
             (None, None) => Ok(()),
         }
     }

@@ -67,7 +67,8 @@ impl Phase {
         for stages in self.runs.iter().flat_map(|run| inseparable(run)) {
             let mut seen = HashSet::new();
             let groups = stages.iter().flat_map(|stage| &stage.groups);
-            let groups: Vec<_> = groups.filter(|group| seen.insert(Arc::as_ptr(group))).cloned().collect();
+            let groups: Vec<_> =
+                groups.filter(|group| seen.insert(Arc::as_ptr(group))).cloned().collect();
             let tally = tallies.entry(Work::of(&groups)).or_default();
             tally.calls += 1;
             tally.seconds += stages.iter().map(|stage| stage.seconds).sum::<f64>();
@@ -77,7 +78,8 @@ impl Phase {
                 tally.flops += group.flops;
             }
         }
-        let mut tallies = Vec::from_iter(tallies.into_iter().map(|(work, tally)| Tally { work, ..tally }));
+        let mut tallies =
+            Vec::from_iter(tallies.into_iter().map(|(work, tally)| Tally { work, ..tally }));
         tallies.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
         tallies
     }
@@ -155,7 +157,8 @@ fn inseparable(run: &[Stage]) -> Vec<&[Stage]> {
     }
     let (mut pieces, mut first, mut last) = (Vec::new(), 0, 0);
     for (index, stage) in run.iter().enumerate() {
-        last = stage.groups.iter().map(|group| last_stage[&Arc::as_ptr(group)]).fold(last, usize::max);
+        last =
+            stage.groups.iter().map(|group| last_stage[&Arc::as_ptr(group)]).fold(last, usize::max);
         if last == index {
             pieces.push(&run[first..=last]);
             first = last + 1;

@@ -27,7 +27,9 @@ pub fn write(phase: &Phase, with_barriers: bool) -> Result<()> {
 
     let row = |tally: &Tally| {
         let Tally { work, calls, seconds, .. } = tally;
-        let rate = |amount: f64| if amount > 0.0 && *seconds > 0.0 { giga(amount / seconds) } else { "-".to_owned() };
+        let rate = |amount: f64| {
+            if amount > 0.0 && *seconds > 0.0 { giga(amount / seconds) } else { "-".to_owned() }
+        };
         let others = match work.names.len() {
             1 => String::new(),
             len => format!(" +{}", len - 1),
@@ -45,8 +47,13 @@ pub fn write(phase: &Phase, with_barriers: bool) -> Result<()> {
         ]
     };
     let (mut rows, mut seen) = (Vec::new(), HashSet::new());
-    for device in tallies.iter().map(|tally| &tally.work.device).filter(|device| seen.insert(*device)) {
-        rows.push([device, "kernel", "calls", "measured", "predicted", "share", "GB/s", "GFLOP/s"].map(String::from));
+    for device in
+        tallies.iter().map(|tally| &tally.work.device).filter(|device| seen.insert(*device))
+    {
+        rows.push(
+            [device, "kernel", "calls", "measured", "predicted", "share", "GB/s", "GFLOP/s"]
+                .map(String::from),
+        );
         rows.extend(tallies.iter().filter(|tally| tally.work.device == *device).map(row));
     }
     layout::table(&rows, 2)?;
@@ -56,7 +63,10 @@ pub fn write(phase: &Phase, with_barriers: bool) -> Result<()> {
 /// What ran between the barriers. A stage that repeats one of an earlier layer is only counted.
 fn barriers(run: &[Stage]) -> Result<()> {
     output::line("")?;
-    output::line(format_args!("{} in the last run, one after each line:", count(run.len(), "barrier", "barriers")))?;
+    output::line(format_args!(
+        "{} in the last run, one after each line:",
+        count(run.len(), "barrier", "barriers")
+    ))?;
     let (mut shown, mut works) = (HashSet::new(), HashSet::new());
     let is_new = |stage: &Stage| {
         if works.insert(Work::of(&stage.groups)) {
@@ -70,7 +80,11 @@ fn barriers(run: &[Stage]) -> Result<()> {
         if is_new {
             let groups = Vec::from_iter(stage.groups.iter().map(|group| group.names.join(" + ")));
             let (at, took) = (time(stage.start - run[0].start), time(stage.seconds));
-            let line = format!("  at {at:>7} for {took:>7} on {}: {}", stage.groups[0].device, groups.join(" | "));
+            let line = format!(
+                "  at {at:>7} for {took:>7} on {}: {}",
+                stage.groups[0].device,
+                groups.join(" | ")
+            );
             output::line(shortened(&line, layout::WIDTH))?;
         } else {
             output::line(format_args!("  … {} as in earlier layers", stretch.len()))?;

@@ -10,7 +10,8 @@ use super::phase::{Phase, Work, end};
 
 pub fn write(file: File, phases: &[Phase]) -> io::Result<()> {
     let mut trace = Trace { out: BufWriter::new(file), tracks: Vec::new() };
-    let process = json!({ "ph": "M", "pid": 1, "name": "process_name", "args": { "name": "opdock" } });
+    let process =
+        json!({ "ph": "M", "pid": 1, "name": "process_name", "args": { "name": "opdock" } });
     write!(trace.out, "{{\"displayTimeUnit\":\"ns\",\"traceEvents\":[\n{process}")?;
     for phase in phases {
         for (number, run) in phase.runs.iter().enumerate() {
@@ -24,7 +25,13 @@ pub fn write(file: File, phases: &[Phase]) -> io::Result<()> {
                     "flops": groups.clone().map(|group| group.flops).sum::<f64>(),
                     "predicted_seconds": groups.map(|group| group.predicted_seconds).sum::<f64>(),
                 });
-                trace.slice(&device, &kernels.join(" | "), stage.start, stage.start + stage.seconds, details)?;
+                trace.slice(
+                    &device,
+                    &kernels.join(" | "),
+                    stage.start,
+                    stage.start + stage.seconds,
+                    details,
+                )?;
             }
         }
     }
@@ -39,8 +46,16 @@ struct Trace {
 }
 
 impl Trace {
-    fn slice(&mut self, track: &str, name: &str, start: f64, end: f64, details: Json) -> io::Result<()> {
-        let index = self.tracks.iter().position(|(name, _)| name == track).unwrap_or(self.tracks.len());
+    fn slice(
+        &mut self,
+        track: &str,
+        name: &str,
+        start: f64,
+        end: f64,
+        details: Json,
+    ) -> io::Result<()> {
+        let index =
+            self.tracks.iter().position(|(name, _)| name == track).unwrap_or(self.tracks.len());
         let id = index + 1;
         if index == self.tracks.len() {
             self.tracks.push((track.to_owned(), 0));

@@ -3,7 +3,7 @@
 use std::ops::Deref;
 
 use half::{bf16, f16};
-use opdock_ops::{DType, TensorType};
+use opdock_ops::{DType, Dims, TensorType};
 
 use crate::Result;
 use crate::error::invalid;
@@ -80,7 +80,7 @@ pub struct Array {
 
 impl Array {
     /// A copy of `values`, in this shape.
-    pub fn new<T: Element>(shape: impl Into<Vec<usize>>, values: &[T]) -> Result<Self> {
+    pub fn new<T: Element>(shape: impl Into<Dims>, values: &[T]) -> Result<Self> {
         let dtype = T::DTYPE.ok_or_else(|| invalid!("raw bytes need a dtype: use from_bytes"))?;
         Self::from_bytes(TensorType::new(dtype, shape), values.as_bytes().to_vec())
     }

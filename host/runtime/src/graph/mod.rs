@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 pub(crate) use array::check_fit;
 pub use array::{Array, Data, Element};
-use opdock_ops::{Attrs, Binary, DType, Op, OpError, Schema, TensorType, Unary};
+use opdock_ops::{Attrs, Binary, DType, Dims, Op, OpError, Schema, TensorType, Unary};
 use opdock_ops::{PoolMode, RopePairs, UpscaleMode};
 pub use resident::{Constant, State};
 
@@ -109,7 +109,7 @@ impl Graph {
     }
 
     /// Adds a tensor that is given for each run. Its type is checked where it is first used.
-    pub fn input(&mut self, name: &str, dtype: DType, shape: impl Into<Vec<usize>>) -> Value {
+    pub fn input(&mut self, name: &str, dtype: DType, shape: impl Into<Dims>) -> Value {
         self.push(name.to_owned(), TensorType::new(dtype, shape), Origin::Input)
     }
 

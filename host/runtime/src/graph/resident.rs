@@ -4,7 +4,7 @@ use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use memmap2::Mmap;
-use opdock_ops::{DType, TensorType};
+use opdock_ops::{DType, Dims, TensorType};
 
 use super::{Array, Data};
 use crate::Result;
@@ -25,7 +25,7 @@ impl Constant {
     /// A dense tensor at `offset` in a mapped file. Its pages are released as it is loaded.
     pub fn mapped(
         dtype: DType,
-        shape: impl Into<Vec<usize>>,
+        shape: impl Into<Dims>,
         file: Arc<Mmap>,
         offset: usize,
     ) -> Result<Self> {
@@ -113,7 +113,7 @@ pub struct State(Arc<(TensorType, Option<Constant>)>);
 
 impl State {
     /// State that starts as zeros.
-    pub fn zeros(dtype: DType, shape: impl Into<Vec<usize>>) -> Result<Self> {
+    pub fn zeros(dtype: DType, shape: impl Into<Dims>) -> Result<Self> {
         let ty = TensorType::new(dtype, shape);
         ty.validate()?;
         Ok(Self(Arc::new((ty, None))))

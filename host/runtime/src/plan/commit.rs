@@ -84,7 +84,7 @@ pub fn commit(
         if let Kind::Resident { resident, home } = &mut local.kind {
             if let Some(region) = region {
                 *home = Some(ledger.add_home(Home {
-                    name: local.name.clone(),
+                    name: local.name.to_string(),
                     device: local.device,
                     region,
                     form: local.form,

@@ -4,16 +4,16 @@ use opdock_sdk::{Precision, Role, Tensor, Usage};
 
 use super::commit::Memory;
 use super::fit::Draft;
-use super::place::{Choice, Verdict, Why};
+use super::memory::{Layout, Needs};
+use super::place::{Choice, Placed, Verdict, Why};
 use super::program::Program;
-use super::schedule::{Kind, Local, Step};
+use super::schedule::{Kind, Local, Schedule, Step};
 use super::{Estimate, MemoryUse, PlannedCopy, PlannedNode};
 use crate::error::list;
 use crate::workspace::{Form, Member};
 use crate::{Device, Link};
 
 pub struct Explanation {
-    pub nodes: Vec<PlannedNode>,
     pub copies: Vec<PlannedCopy>,
     pub memory: Vec<MemoryUse>,
     pub seconds: Option<f64>,
@@ -21,49 +21,49 @@ pub struct Explanation {
     pub task_seconds: Vec<Option<f64>>,
 }
 
-pub fn explain(
-    program: &Program,
-    draft: &Draft,
-    memory: &Memory,
-    members: &[Member],
-) -> Explanation {
+pub fn explain(draft: &Draft, memory: &Memory, members: &[Member]) -> Explanation {
     let task_seconds: Vec<_> = draft.placed.choices.iter().map(|choice| choice.seconds).collect();
     let compute: Option<f64> = task_seconds.iter().copied().sum();
-    let narrator = Narrator { draft, members, timed: compute.is_some() };
+    let narrator = Narrator::new(&draft.placed, &draft.schedule, members);
     let copies = narrator.copies();
     Explanation {
-        nodes: narrator.nodes(program),
         seconds: compute.map(|compute| {
             compute
                 + narrator.overheads()
                 + copies.iter().filter_map(|copy| copy.seconds).sum::<f64>()
         }),
         copies,
-        memory: narrator.memory(memory),
+        memory: narrator.memory(&draft.layout, memory),
         task_seconds,
     }
 }
 
-struct Narrator<'a> {
-    draft: &'a Draft,
+pub struct Narrator<'a> {
+    placed: &'a Placed,
+    schedule: &'a Schedule,
     members: &'a [Member],
     timed: bool,
 }
 
-impl Narrator<'_> {
+impl<'a> Narrator<'a> {
+    pub fn new(placed: &'a Placed, schedule: &'a Schedule, members: &'a [Member]) -> Self {
+        let timed = placed.choices.iter().all(|choice| choice.seconds.is_some());
+        Self { placed, schedule, members, timed }
+    }
+
     fn id(&self, device: usize) -> String {
         self.members[device].device.id().to_owned()
     }
 
     fn local(&self, id: u32) -> (&Local, &Device) {
-        let local = self.draft.schedule.local(id);
+        let local = self.schedule.local(id);
         (local, &self.members[local.device].device)
     }
 
     /// In the graph's order, with what the planner added before the node that it serves.
-    fn nodes(&self, program: &Program) -> Vec<PlannedNode> {
-        let Draft { placed, schedule, .. } = self.draft;
-        let name = |tensor: &Tensor| schedule.local(tensor.storage).name.clone();
+    pub fn nodes(&self, program: &Program) -> Vec<PlannedNode> {
+        let Self { placed, schedule, .. } = self;
+        let name = |tensor: &Tensor| schedule.local(tensor.storage).name.to_string();
         let mut nodes = Vec::new();
         let groups = schedule
             .splits()
@@ -147,7 +147,7 @@ impl Narrator<'_> {
             Why::Preferred => "preferred".to_owned(),
             Why::Fastest => "fastest here".to_owned(),
             Why::Holds(storage) => {
-                format!("{} lives here", self.draft.placed.storages.all[storage as usize].name)
+                format!("{} lives here", self.placed.storages.all[storage as usize].name)
             }
             Why::Crowded => {
                 format!("{} is faster, but other weights gain more from its memory", rival())
@@ -178,7 +178,7 @@ impl Narrator<'_> {
     }
 
     fn copies(&self) -> Vec<PlannedCopy> {
-        let schedule = &self.draft.schedule;
+        let schedule = self.schedule;
         let nodes: Vec<_> = schedule.splits().flat_map(|split| &split.nodes).collect();
         let copy = |step: &Step| {
             let (from, to, reader) = match *step {
@@ -191,7 +191,7 @@ impl Narrator<'_> {
                 from.map_or_else(|| device.calibration().upload, |from| Link::between(from, device))
             };
             Some(PlannedCopy {
-                tensor: local.name.clone(),
+                tensor: local.name.to_string(),
                 from: from.map_or("host", Device::id).to_owned(),
                 to: device.id().to_owned(),
                 bytes: local.bytes,
@@ -207,7 +207,7 @@ impl Narrator<'_> {
 
     /// The launches, the inputs' uploads and the outputs' downloads.
     fn overheads(&self) -> f64 {
-        let schedule = &self.draft.schedule;
+        let schedule = self.schedule;
         let launches = schedule
             .splits()
             .map(|split| self.members[split.device].device.calibration().run_seconds);
@@ -223,8 +223,8 @@ impl Narrator<'_> {
         launches.chain(uploads).chain(downloads).sum()
     }
 
-    fn memory(&self, memory: &Memory) -> Vec<MemoryUse> {
-        let blank = |(member, needs): (&Member, &super::memory::Needs)| MemoryUse {
+    fn memory(&self, layout: &Layout, memory: &Memory) -> Vec<MemoryUse> {
+        let blank = |(member, needs): (&Member, &Needs)| MemoryUse {
             device: member.device.id().to_owned(),
             working: memory
                 .arenas
@@ -236,9 +236,8 @@ impl Narrator<'_> {
             peak_live: needs.peak_live,
             ..MemoryUse::default()
         };
-        let mut uses: Vec<_> =
-            self.members.iter().zip(&self.draft.layout.needs).map(blank).collect();
-        for local in &self.draft.schedule.locals {
+        let mut uses: Vec<_> = self.members.iter().zip(&layout.needs).map(blank).collect();
+        for local in &self.schedule.locals {
             let (Kind::Resident { resident, .. }, used) = (&local.kind, &mut uses[local.device])
             else {
                 continue;

@@ -18,6 +18,7 @@ pub fn flatten(graph: &Graph, outputs: &[Value]) -> Result<Program> {
             pass.program.inputs.push(Port { value, name: graph.name(value)?.to_owned(), tensor });
         }
     }
+    pass.program.tasks.reserve(graph.nodes().len());
     pass.nodes()?;
     outputs.iter().try_for_each(|&value| pass.output(value))?;
     Ok(pass.program)
@@ -231,7 +232,7 @@ impl<'a> Flatten<'a> {
             inputs[update.input] = Some(target.clone());
             self.tensors[node.outputs[update.result].index()] = Some(target);
         }
-        let mut outputs = Vec::new();
+        let mut outputs = Vec::with_capacity(node.outputs.len());
         for &result in &node.outputs {
             let updated = self.tensors[result.index()].clone();
             outputs.push(updated.map_or_else(|| self.define(result, Content::Computed), Ok)?);

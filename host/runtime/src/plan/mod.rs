@@ -25,8 +25,9 @@ mod tighten;
 mod views;
 
 use std::fmt;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex, OnceLock};
 
+use explain::Narrator;
 use fit::Fitter;
 pub(crate) use program::Port;
 use program::Program;
@@ -40,8 +41,11 @@ pub struct Plan {
     pub(crate) schedule: schedule::Schedule,
     pub(crate) memory: commit::Memory,
     pub(crate) explanation: explain::Explanation,
+    placed: place::Placed,
+    /// Put into words when first asked for: a plan that is only run needs none.
+    nodes: OnceLock<Vec<PlannedNode>>,
     /// Kept for planning again.
-    program: std::sync::Arc<Mutex<Program>>,
+    program: Arc<Mutex<Program>>,
 }
 
 impl Plan {
@@ -54,26 +58,31 @@ impl Plan {
         Self::of(&self.workspace, self.program.clone())
     }
 
-    fn of(workspace: &Workspace, kept: std::sync::Arc<Mutex<Program>>) -> Result<Self> {
+    fn of(workspace: &Workspace, kept: Arc<Mutex<Program>>) -> Result<Self> {
         let shared = &*workspace.0;
         let (mut ledger, mut program) = (lock(&shared.ledger), lock(&kept));
         let mut draft = Fitter::new(shared, &mut program, &ledger)?.fit()?;
         let memory =
             commit::commit(&mut draft.schedule, &draft.layout, &shared.members, &mut ledger)?;
-        let explanation = explain::explain(&program, &draft, &memory, &shared.members);
+        let explanation = explain::explain(&draft, &memory, &shared.members);
         drop(program);
         Ok(Self {
             workspace: workspace.clone(),
             schedule: draft.schedule,
             memory,
             explanation,
+            placed: draft.placed,
+            nodes: OnceLock::new(),
             program: kept,
         })
     }
 
     /// Each node that the outputs and the state need, in the graph's order.
     pub fn nodes(&self) -> &[PlannedNode] {
-        &self.explanation.nodes
+        self.nodes.get_or_init(|| {
+            let narrator = Narrator::new(&self.placed, &self.schedule, &self.workspace.0.members);
+            narrator.nodes(&lock(&self.program))
+        })
     }
 
     /// The copies between devices, in running order.

@@ -2,6 +2,7 @@
 //! its mapped file where the device can use that in place.
 
 use opdock_sdk::{Node, Role, Tensor};
+use smallvec::SmallVec;
 
 use super::schedule::{Kind, Schedule, splits_mut};
 use crate::workspace::{Form, Ledger, Resident, Shared};
@@ -10,7 +11,7 @@ use crate::{Constant, Data, Device, Result, Support, TensorType};
 pub fn pack(schedule: &mut Schedule, workspace: &Shared, ledger: &Ledger) -> Result<()> {
     let mut nodes: Vec<&mut Node> =
         splits_mut(&mut schedule.steps).flat_map(|split| &mut split.nodes).collect();
-    let mut readers = vec![Vec::new(); schedule.locals.len()];
+    let mut readers = vec![SmallVec::<[usize; 2]>::new(); schedule.locals.len()];
     for (index, node) in nodes.iter().enumerate() {
         for input in node.inputs.iter().flatten().filter(|input| input.role != Role::Intermediate) {
             readers[input.storage as usize].push(index);
@@ -27,10 +28,10 @@ pub fn pack(schedule: &mut Schedule, workspace: &Shared, ledger: &Ledger) -> Res
         readers.dedup();
         let device = &workspace.members[local.device].device;
         let whole = Tensor { role, ..Tensor::dense(TensorType::clone(constant), id) };
-        let consumers: Vec<Node> = readers.iter().map(|&index| nodes[index].clone()).collect();
+        let consumers: Vec<&Node> = readers.iter().map(|&index| &*nodes[index]).collect();
         let is_read_whole = consumers
             .iter()
-            .flat_map(Node::tensors)
+            .flat_map(|node| node.tensors())
             .all(|view| view.storage != id || *view == whole);
         let usable = |form: &Form| match form {
             Form::Plain | Form::Imported { lead: 0 } => true,
@@ -82,8 +83,8 @@ fn import(device: &Device, constant: &Constant) -> Option<Form> {
         .then_some(Form::Imported { lead })
 }
 
-fn accepts(device: &Device, consumers: &[Node], storage: u32, form: Form) -> bool {
-    consumers.iter().all(|node| {
+fn accepts(device: &Device, consumers: &[&Node], storage: u32, form: Form) -> bool {
+    consumers.iter().all(|&node| {
         let mut node = node.clone();
         recast(&mut node, storage, form);
         matches!(device.ask(&node), Support::Yes(_))

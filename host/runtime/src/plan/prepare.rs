@@ -25,7 +25,7 @@ pub fn prepare(schedule: &mut Schedule, members: &[Member]) -> Result<()> {
             }
             let scratch = (fusion.scratch > 0).then(|| {
                 let name = format!("{}.scratch", split.nodes[fusion.nodes[0]].name);
-                schedule.add_local(&name, split.device, fusion.scratch, Kind::Working)
+                schedule.add_local(name.into(), split.device, fusion.scratch, Kind::Working)
             });
             split.groups.push((fusion, scratch));
         }

@@ -1,5 +1,7 @@
 //! The form that the passes work on: kernels' nodes over numbered storages, with no views left.
 
+use std::sync::Arc;
+
 use opdock_ops::TensorType;
 use opdock_sdk::{Node, Role, Tensor};
 use rustc_hash::FxHashMap;
@@ -18,7 +20,7 @@ pub enum Content {
 /// One block of memory, which tensors view. It belongs to no device yet.
 #[derive(Clone)]
 pub struct Storage {
-    pub name: String,
+    pub name: Arc<str>,
     pub bytes: usize,
     pub content: Content,
 }
@@ -93,7 +95,7 @@ impl Storages {
         };
         if storage == next {
             let content = if ty.is_empty() { Content::Computed } else { content };
-            self.all.push(Storage { name: name.to_owned(), bytes: ty.bytes(), content });
+            self.all.push(Storage { name: name.into(), bytes: ty.bytes(), content });
         }
         Tensor { role, ..Tensor::dense(ty, storage) }
     }

@@ -24,7 +24,7 @@ pub enum Kind {
 /// A storage on one device. From the split pass on, a tensor's `storage` indexes these.
 #[derive(Clone)]
 pub struct Local {
-    pub name: String,
+    pub name: Arc<str>,
     /// The position in the workspace.
     pub device: usize,
     /// 0 for one that is empty or elided.
@@ -80,9 +80,9 @@ impl Schedule {
         &self.locals[id as usize]
     }
 
-    pub fn add_local(&mut self, name: &str, device: usize, bytes: usize, kind: Kind) -> u32 {
+    pub fn add_local(&mut self, name: Arc<str>, device: usize, bytes: usize, kind: Kind) -> u32 {
         self.locals.push(Local {
-            name: name.to_owned(),
+            name,
             device,
             bytes,
             padding: 0,

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use opdock_sdk::{Node, Role, Tensor};
+use smallvec::SmallVec;
 
 use super::place::{Choice, Placed};
 use super::program::{Content, Port, Program, Storage};
@@ -15,8 +16,12 @@ pub fn split(program: &Program, placed: &Placed, nodes: Vec<Node>, ledger: &Ledg
     let mut pass = Splitter {
         storages,
         ledger,
-        schedule: Schedule { first_device: vec![None; storages.len()], ..Schedule::default() },
-        current: vec![Vec::new(); storages.len()],
+        schedule: Schedule {
+            locals: Vec::with_capacity(storages.len()),
+            first_device: vec![None; storages.len()],
+            ..Schedule::default()
+        },
+        current: vec![SmallVec::new(); storages.len()],
         state_homes: BTreeMap::new(),
     };
     // A streamed weight starts a split, so that it takes memory only while it is needed.
@@ -26,7 +31,7 @@ pub fn split(program: &Program, placed: &Placed, nodes: Vec<Node>, ledger: &Ledg
         let tasks = next..next + run.len();
         let mut split = Split {
             device: run[0].device,
-            nodes: Vec::new(),
+            nodes: Vec::with_capacity(run.len()),
             tasks: tasks.clone(),
             groups: Vec::new(),
         };
@@ -49,12 +54,12 @@ pub fn split(program: &Program, placed: &Placed, nodes: Vec<Node>, ledger: &Ledg
     let Splitter { mut schedule, current, .. } = pass;
     for mut port in program.outputs.iter().cloned() {
         let located = current[port.tensor.storage as usize].first().copied();
-        port.tensor.storage =
-            located.unwrap_or_else(|| schedule.add_local(&port.name, 0, 0, Kind::Working));
+        port.tensor.storage = located
+            .unwrap_or_else(|| schedule.add_local(port.name.as_str().into(), 0, 0, Kind::Working));
         schedule.locals[port.tensor.storage as usize].is_output = true;
         schedule.outputs.push(port);
     }
-    let with_locals = |port: &Port| (port.clone(), current[port.tensor.storage as usize].clone());
+    let with_locals = |port: &Port| (port.clone(), current[port.tensor.storage as usize].to_vec());
     schedule.inputs = program.inputs.iter().map(with_locals).collect();
     assign_roles(&mut schedule);
     schedule
@@ -65,7 +70,7 @@ struct Splitter<'a> {
     ledger: &'a Ledger,
     schedule: Schedule,
     /// For each storage, the locals that hold its latest version.
-    current: Vec<Vec<u32>>,
+    current: Vec<SmallVec<[u32; 4]>>,
     state_homes: BTreeMap<u32, u32>,
 }
 
@@ -79,7 +84,7 @@ impl Splitter<'_> {
 
     fn add(&mut self, storage: u32, device: usize, kind: Kind) -> u32 {
         let Storage { name, bytes, .. } = &self.storages[storage as usize];
-        let local = self.schedule.add_local(name, device, *bytes, kind);
+        let local = self.schedule.add_local(name.clone(), device, *bytes, kind);
         self.schedule.first_device[storage as usize].get_or_insert(device);
         self.current[storage as usize].push(local);
         local
@@ -136,7 +141,7 @@ impl Splitter<'_> {
         let local = self
             .on_device(storage, device)
             .unwrap_or_else(|| self.add(storage, device, Kind::Working));
-        self.current[storage as usize].retain(|&other| other == local);
+        self.current[storage as usize].retain(|other| *other == local);
         local
     }
 

@@ -1,6 +1,6 @@
 //! Reshape, permute and slice, as arithmetic on strides.
 
-use opdock_ops::{Op, TensorType, axis_index, slice_range};
+use opdock_ops::{Dims, Op, TensorType, axis_index, slice_range};
 use opdock_sdk::Tensor;
 
 use crate::Result;
@@ -32,7 +32,7 @@ pub fn apply<T>(op: &Op<T>, x: &Tensor, ty: &TensorType) -> Result<Option<Tensor
 
 /// Gives an axis of one step the stride that it would have after its neighbour, so that equal
 /// views have equal strides and kernels meet no arbitrary ones.
-fn canonical(ty: &TensorType, mut strides: Vec<usize>) -> Vec<usize> {
+fn canonical(ty: &TensorType, mut strides: Dims) -> Dims {
     let mut next = ty.dtype.block_bytes();
     for axis in (0..ty.rank()).rev() {
         if ty.steps(axis) == 1 {
@@ -45,7 +45,7 @@ fn canonical(ty: &TensorType, mut strides: Vec<usize>) -> Vec<usize> {
 
 /// Axes that follow each other in memory form a run. A reshape needs no copy if each new axis lies
 /// inside one run.
-fn reshaped_strides(x: &Tensor, ty: &TensorType) -> Option<Vec<usize>> {
+fn reshaped_strides(x: &Tensor, ty: &TensorType) -> Option<Dims> {
     let mut runs: Vec<(usize, usize)> = Vec::new();
     for axis in (0..x.rank()).filter(|&axis| x.steps(axis) > 1) {
         let (steps, stride) = (x.steps(axis), x.strides[axis]);
@@ -54,7 +54,7 @@ fn reshaped_strides(x: &Tensor, ty: &TensorType) -> Option<Vec<usize>> {
             _ => runs.push((steps, stride)),
         }
     }
-    let mut strides = vec![0; ty.rank()];
+    let mut strides = Dims::zeros(ty.rank());
     let (mut left, mut stride) = (1, 0);
     for axis in (0..ty.rank()).rev().filter(|&axis| ty.steps(axis) > 1) {
         if left == 1 {

@@ -1,6 +1,6 @@
 //! What the planner asks a device.
 
-use opdock_abi::{self as abi, Sink, ext};
+use opdock_abi::{self as abi, Sink, Slice, ext};
 use opdock_ops::{Attrs, Op, TensorType};
 use opdock_sdk::wire::{Bump, Code, Wire, lend_all};
 use opdock_sdk::{Cancel, Fusion, Node, Packing, Precision, Rates, Tensor};
@@ -83,7 +83,7 @@ impl Device {
     pub(crate) fn choose_packing(
         &self,
         constant: &Tensor,
-        consumers: &[Node],
+        consumers: &[&Node],
     ) -> Result<Option<Packing>> {
         let Some(&ext::PackWeights { choose: Some(choose), pack: Some(_) }) =
             self.table().extension()
@@ -92,7 +92,9 @@ impl Device {
         };
         let (mut chosen, arena) = (ext::Packing::default(), Bump::new());
         self.call(Cancel::never(), |_, device, call| {
-            let (constant, consumers) = (constant.lend(&arena), lend_all(consumers, &arena));
+            let consumers = consumers.iter().map(|node| node.lend(&arena));
+            let (constant, consumers) =
+                (constant.lend(&arena), Slice::new(arena.alloc_slice_fill_iter(consumers)));
             // SAFETY: the handle is live and locked, and every pointer outlives the call.
             unsafe { choose(device, &constant, consumers, &mut chosen, call) }
         })?;

@@ -68,7 +68,7 @@ impl GroupInfo {
             copies.find(|(other, _)| std::ptr::eq(*other, step)).and_then(|(_, copy)| copy.seconds);
         let local = plan.schedule.local(to);
         Arc::new(Self {
-            names: vec![local.name.clone()],
+            names: vec![local.name.to_string()],
             ops: vec![
                 if matches!(step, Step::Stream { .. }) { "stream" } else { "copy" }.to_owned(),
             ],

@@ -70,16 +70,23 @@ impl<'a> Account<'a> {
         }
         let entry = |parts: &'a [PlannedNode]| {
             let node = &graph.nodes()[parts[0].source];
-            let main = parts.iter().max_by_key(|part| (part.group.is_some(), !part.inserted, part.lowered_from.is_some()));
+            let main = parts.iter().max_by_key(|part| {
+                (part.group.is_some(), !part.inserted, part.lowered_from.is_some())
+            });
             Entry {
                 node,
                 layer: layer_of(&node.name).filter(|_| *is_model),
                 parts,
                 main: main.unwrap_or(&parts[0]),
-                copies: parts.iter().filter_map(|part| incoming.remove(&*part.name)).flatten().collect(),
+                copies: parts
+                    .iter()
+                    .filter_map(|part| incoming.remove(&*part.name))
+                    .flatten()
+                    .collect(),
             }
         };
-        let entries: Vec<_> = plan.nodes().chunk_by(|a, b| a.source == b.source).map(entry).collect();
+        let entries: Vec<_> =
+            plan.nodes().chunk_by(|a, b| a.source == b.source).map(entry).collect();
         let mut groups: HashMap<_, Vec<_>> = HashMap::new();
         for (index, entry) in entries.iter().enumerate() {
             if let Some(group) = entry.main.group {
@@ -113,7 +120,11 @@ impl<'a> Account<'a> {
         let share = |&device: &&'a str| {
             let parts = entries.iter().flat_map(|entry| entry.parts);
             let parts = parts.filter(|part| part.device == device && part.group.is_some());
-            Share { device, nodes: parts.clone().count(), seconds: total(parts.map(|part| part.seconds)) }
+            Share {
+                device,
+                nodes: parts.clone().count(),
+                seconds: total(parts.map(|part| part.seconds)),
+            }
         };
         self.devices.iter().map(share).filter(|share| share.nodes > 0).collect()
     }
@@ -168,7 +179,8 @@ fn fallbacks<'a>(planned: &'a Planned, entries: &[Entry<'a>]) -> Vec<Fallback<'a
         outgoing.entry(&copy.tensor).or_default().push(copy);
     }
     let crossing = |copies: Vec<&PlannedCopy>| {
-        let target = copies.first().and_then(|copy| devices.iter().find(|device| device.id() == copy.to));
+        let target =
+            copies.first().and_then(|copy| devices.iter().find(|device| device.id() == copy.to));
         let launch = target.map(|device| device.calibration().run_seconds);
         total(copies.iter().map(|copy| copy.seconds).chain([launch]))
     };
@@ -176,7 +188,8 @@ fn fallbacks<'a>(planned: &'a Planned, entries: &[Entry<'a>]) -> Vec<Fallback<'a
     let mut found = HashMap::new();
     for entry @ Entry { node, main, .. } in entries {
         let mut better = devices.iter().take_while(|device| device.id() != main.device);
-        let refusal = better.find_map(|device| main.refusals.iter().find(|(id, _)| id == device.id()));
+        let refusal =
+            better.find_map(|device| main.refusals.iter().find(|(id, _)| id == device.id()));
         let (refused_by, reason): (&str, &str) = match refusal {
             Some((device, reason)) => (device, reason),
             None if main.lowered_from.is_some() => (&main.device, "it is lowered there"),

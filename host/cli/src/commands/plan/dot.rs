@@ -31,17 +31,24 @@ pub fn write(account: &Account) -> Result<()> {
         ))?;
         for &input in entry.node.inputs.iter().flatten() {
             let producer = account.producer(input);
-            let source = producer.map_or_else(|| format!("t{}", input.index()), |node| format!("n{node}"));
+            let source =
+                producer.map_or_else(|| format!("t{}", input.index()), |node| format!("n{node}"));
             given.extend(producer.is_none().then_some(input));
-            let crosses = producer.is_some_and(|node| entries[node].main.device != entry.main.device);
+            let crosses =
+                producer.is_some_and(|node| entries[node].main.device != entry.main.device);
             let look = if crosses { ", style=bold, color=red" } else { "" };
-            output::line(format_args!("  {source} -> n{index} [label=\"{}\"{look}];", graph.ty(input)?))?;
+            output::line(format_args!(
+                "  {source} -> n{index} [label=\"{}\"{look}];",
+                graph.ty(input)?
+            ))?;
         }
         let fused = account.fused_with(entry);
         if fused.last() == Some(&index) {
             let members: String = fused.iter().map(|member| format!(" n{member};")).collect();
             let label = escaped(&entry.main.fusion);
-            output::line(format_args!("  subgraph cluster_{index} {{ label=\"{label}\";{members} }}"))?;
+            output::line(format_args!(
+                "  subgraph cluster_{index} {{ label=\"{label}\";{members} }}"
+            ))?;
         }
     }
     for value in given {

@@ -55,7 +55,9 @@ fn node(account: &Account, entry: &Entry) -> Result<Json> {
         let words = entry.seconds_on(device).map(time).into_iter().chain(refusal);
         [device.to_owned(), Vec::from_iter(words).join("; ")]
     };
-    let part = |part: &PlannedNode| [format!("{} on {}", part.op, part.device), time(part.seconds.unwrap_or(0.0))];
+    let part = |part: &PlannedNode| {
+        [format!("{} on {}", part.op, part.device), time(part.seconds.unwrap_or(0.0))]
+    };
     let parts = if entry.parts.iter().any(|part| part.inserted) { entry.parts } else { &[] };
     Ok(json!({
         "name": node.name,

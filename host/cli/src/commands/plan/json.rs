@@ -7,7 +7,10 @@ use super::account::{Account, Entry, total};
 
 pub fn of(account: &Account) -> Json {
     let plan = account.plan;
-    let nodes = account.entries.iter().flat_map(|entry| entry.parts.iter().map(move |part| node(entry, part)));
+    let nodes = account
+        .entries
+        .iter()
+        .flat_map(|entry| entry.parts.iter().map(move |part| node(entry, part)));
     let layers = account.sections().filter_map(|entries| {
         let copies = || entries.iter().flat_map(|entry| &entry.copies);
         Some(json!({
@@ -33,7 +36,8 @@ pub fn of(account: &Account) -> Json {
 
 fn node(entry: &Entry, part: &PlannedNode) -> Json {
     let refusals = part.refusals.iter().map(|(device, why)| (device.clone(), json!(why)));
-    let alternatives = part.alternatives.iter().map(|other| (other.device.clone(), json!(other.seconds)));
+    let alternatives =
+        part.alternatives.iter().map(|other| (other.device.clone(), json!(other.seconds)));
     json!({
         "name": part.name,
         "op": part.op,

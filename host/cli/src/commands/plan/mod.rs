@@ -77,7 +77,12 @@ impl Planned {
         Ok(Self { title, is_model: false, graph: loaded.graph().clone(), plan, workspace })
     }
 
-    pub fn model(flags: &ModelArgs, tokens: usize, registry: &Registry, global: &Global) -> Result<Self> {
+    pub fn model(
+        flags: &ModelArgs,
+        tokens: usize,
+        registry: &Registry,
+        global: &Global,
+    ) -> Result<Self> {
         let (workspace, model) = (explaining(registry, global)?, flags.open()?);
         let options = flags.options(&model, ContextOptions::DEFAULT_LENGTH);
         let mut context = model.context(workspace.clone(), options)?;

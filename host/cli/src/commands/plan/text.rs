@@ -30,7 +30,8 @@ struct Row {
 
 /// Unless `every_node`, a model's views are left out and its like layers are shown once.
 pub fn write(account: &Account, every_node: bool) -> Result<()> {
-    let header = ["node", "op", "device"].iter().chain(&account.devices).map(|cell| cell.to_string());
+    let header =
+        ["node", "op", "device"].iter().chain(&account.devices).map(|cell| cell.to_string());
     let mut rows = vec![Row { cells: header.collect(), reason: "why".into(), ..Row::default() }];
     if every_node || account.entries.iter().all(|entry| entry.layer.is_none()) {
         rows.extend(account.entries.iter().map(|entry| row(account, &[entry], None)));
@@ -70,14 +71,28 @@ pub fn summary(account: &Account) -> Result<()> {
     }
     let seconds = account.plan.seconds().unwrap_or(0.0);
     layout::paragraph(&format!("predicted for {}: {}", account.title, time(seconds)), 0)?;
-    let costs: Vec<_> = costs(account).into_iter().map(|(what, seconds)| [format!("  {what}"), time(seconds)]).collect();
+    let costs: Vec<_> = costs(account)
+        .into_iter()
+        .map(|(what, seconds)| [format!("  {what}"), time(seconds)])
+        .collect();
     layout::table(&costs, 1)?;
     output::line("")?;
 
-    let header = ["memory", "total", "weights", "imported", "copied", "state", "working", "arena", "peak live"];
+    let header = [
+        "memory",
+        "total",
+        "weights",
+        "imported",
+        "copied",
+        "state",
+        "working",
+        "arena",
+        "peak live",
+    ];
     let row = |used: &MemoryUse| {
         let MemoryUse { weights, imported, state, working, arena, peak_live, .. } = *used;
-        let sizes = [used.total(), weights, imported, weights - imported, state, working, arena, peak_live];
+        let sizes =
+            [used.total(), weights, imported, weights - imported, state, working, arena, peak_live];
         [used.device.clone()].into_iter().chain(sizes.map(|size| Bytes(size).to_string())).collect()
     };
     let mut rows = vec![header.map(String::from).to_vec()];
@@ -90,7 +105,9 @@ pub fn costs(account: &Account) -> Vec<(String, f64)> {
     let (shares, copies) = (account.shares(&account.entries), account.plan.copies());
     let mut costs: Vec<_> = shares
         .iter()
-        .map(|share| (format!("{} on {}", count(share.nodes, "node", "nodes"), share.device), share.seconds))
+        .map(|share| {
+            (format!("{} on {}", count(share.nodes, "node", "nodes"), share.device), share.seconds)
+        })
         .collect();
     if !copies.is_empty() {
         let bytes = Bytes(copies.iter().filter(|copy| !copy.shared).map(|copy| copy.bytes).sum());
@@ -113,7 +130,9 @@ pub fn describe_fallback(fallback: &Fallback) -> String {
         return format!("{which} lowered on {device}: {cost}");
     }
     let detour = time(*detour_seconds);
-    format!("{which} on {device}: {cost}, of which {detour} for copies and launches ({refused_by}: {reason})")
+    format!(
+        "{which} on {device}: {cost}, of which {detour} for copies and launches ({refused_by}: {reason})"
+    )
 }
 
 pub fn describe_copy(copy: &PlannedCopy, tensor: &str) -> String {
@@ -134,7 +153,9 @@ fn alike<'a>(account: &'a Account) -> Vec<Alike<'a>> {
             (cells, reason, notes)
         };
         let place = match layer {
-            Some(_) => *places.entry(Vec::from_iter(entries.iter().map(words))).or_insert(all.len()),
+            Some(_) => {
+                *places.entry(Vec::from_iter(entries.iter().map(words))).or_insert(all.len())
+            }
             None => all.len(),
         };
         if place == all.len() {
@@ -148,9 +169,12 @@ fn alike<'a>(account: &'a Account) -> Vec<Alike<'a>> {
 
 fn layer_rows(account: &Account, Alike { layers, members }: &Alike) -> Vec<Row> {
     let across = |index: usize| Vec::from_iter(members.iter().map(|entries| entries[index]));
-    let mut rows: Vec<_> = (0..members[0].len()).map(|index| row(account, &across(index), layers.first().copied())).collect();
+    let mut rows: Vec<_> = (0..members[0].len())
+        .map(|index| row(account, &across(index), layers.first().copied()))
+        .collect();
     if let (Some(first), false) = (rows.first_mut(), layers.is_empty()) {
-        let seconds: f64 = members.iter().flatten().map(|entry| entry.seconds() + entry.copy_seconds()).sum();
+        let seconds: f64 =
+            members.iter().flatten().map(|entry| entry.seconds() + entry.copy_seconds()).sum();
         let span = |run: &[usize]| match run {
             [first, .., last] => format!("{first}-{last}"),
             _ => run[0].to_string(),
@@ -158,7 +182,11 @@ fn layer_rows(account: &Account, Alike { layers, members }: &Alike) -> Vec<Row> 
         let spans = Vec::from_iter(layers.chunk_by(|a, b| a + 1 == *b).map(span)).join(", ");
         first.heading = Some(match layers.len() {
             1 => format!("layer {spans}: {}", time(seconds)),
-            len => format!("layers {spans}: {} each, {} in all", time(seconds / len as f64), time(seconds)),
+            len => format!(
+                "layers {spans}: {} each, {} in all",
+                time(seconds / len as f64),
+                time(seconds)
+            ),
         });
     }
     rows
@@ -174,24 +202,38 @@ fn row(account: &Account, same: &[&Entry], layer: Option<usize>) -> Row {
             .replace(&format!("blk.{}.", layer.wrapping_sub(1)), "the layer before's "),
         None => text.to_owned(),
     };
-    let mean_on = |device: &&str| match same.iter().map(|entry| entry.seconds_on(device)).sum::<Option<f64>>() {
+    let mean_on = |device: &&str| match same
+        .iter()
+        .map(|entry| entry.seconds_on(device))
+        .sum::<Option<f64>>()
+    {
         _ if entry.is_idle() => String::new(),
         Some(seconds) => time(seconds / same.len() as f64),
         None => "refused".to_owned(),
     };
     let indent = if layer.is_some() { "  " } else { "" };
-    let mut cells = vec![format!("{indent}{}", local(&node.name)), node.schema.name.to_owned(), main.device.clone()];
+    let mut cells = vec![
+        format!("{indent}{}", local(&node.name)),
+        node.schema.name.to_owned(),
+        main.device.clone(),
+    ];
     cells.extend(account.devices.iter().map(mean_on));
 
-    let mut notes: Vec<_> = copies.iter().map(|copy| describe_copy(copy, &local(&copy.tensor))).collect();
+    let mut notes: Vec<_> =
+        copies.iter().map(|copy| describe_copy(copy, &local(&copy.tensor))).collect();
     if parts.iter().any(|part| part.inserted) {
         let working = parts.iter().filter(|part| part.group.is_some());
-        notes.push(format!("runs as {}", Vec::from_iter(working.map(|part| part.op.as_str())).join(", ")));
+        notes.push(format!(
+            "runs as {}",
+            Vec::from_iter(working.map(|part| part.op.as_str())).join(", ")
+        ));
     }
     let fused = account.fused_with(entry);
     if fused.last().is_some_and(|&last| std::ptr::eq(&account.entries[last], entry)) {
-        let names = Vec::from_iter(fused.iter().map(|&index| local(&account.entries[index].node.name)));
-        let label = if main.fusion.is_empty() { String::new() } else { format!(" as {}", main.fusion) };
+        let names =
+            Vec::from_iter(fused.iter().map(|&index| local(&account.entries[index].node.name)));
+        let label =
+            if main.fusion.is_empty() { String::new() } else { format!(" as {}", main.fusion) };
         notes.push(format!("fused{label}: {}", names.join(", ")));
     }
     Row { heading: None, cells, reason: local(&main.reason), notes }

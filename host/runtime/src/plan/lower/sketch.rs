@@ -46,7 +46,7 @@ impl<'a> Sketch<'a> {
     }
 
     pub fn shape(&self, value: Value) -> Result<Vec<usize>> {
-        Ok(self.ty(value)?.shape.clone())
+        Ok(self.ty(value)?.shape.to_vec())
     }
 
     /// The extents of a value whose rank the op's declaration fixes.

@@ -24,9 +24,10 @@ pub fn legalise(
     offers: &mut Offers,
     members: &[Member],
 ) -> Result<Vec<Request>> {
-    let mut pending: Vec<_> = std::mem::take(&mut program.tasks).into_iter().rev().collect();
-    let mut requests = Vec::new();
-    while let Some(task) = pending.pop() {
+    let room = Vec::with_capacity(program.tasks.len());
+    let mut given = std::mem::replace(&mut program.tasks, room).into_iter();
+    let (mut pending, mut requests) = (Vec::new(), Vec::with_capacity(given.len()));
+    while let Some(task) = pending.pop().or_else(|| given.next()) {
         let pin = task.pin.as_deref().map(|id| pinned(&task.node, id, members)).transpose()?;
         let kind = offers.kind_of(&task.node);
         let mut judge = Judge { offers, devices: members.len() };

@@ -11,14 +11,15 @@ mod prices;
 mod problem;
 mod realise;
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use beam::Pick;
 use legalise::Request;
 use offers::Offers;
 use opdock_sdk::{DeviceKind, Node, Precision};
 use prefer::Claim;
-use problem::{Candidate, Item, Problem, Tariff};
+use problem::{Candidate, Candidates, Item, Problem, Tariff};
+use smallvec::SmallVec;
 
 use super::program::{Program, Storages};
 use crate::Result;
@@ -61,7 +62,7 @@ pub enum Why {
 /// What a device that did not get a node said.
 #[derive(Clone)]
 pub enum Verdict {
-    Refused(Rc<str>),
+    Refused(Arc<str>),
     NoRoom,
     /// It is a software device.
     Reserve,
@@ -76,12 +77,14 @@ pub struct Bid {
     pub seconds: Option<f64>,
 }
 
+pub type Bids = SmallVec<[Bid; 1]>;
+
 /// One node's place.
 pub struct Choice {
     pub device: usize,
     pub why: Why,
     /// Those of the other devices.
-    pub bids: Vec<Bid>,
+    pub bids: Bids,
     pub precision: Precision,
     pub seconds: Option<f64>,
     /// The constants that are streamed for it.
@@ -90,7 +93,7 @@ pub struct Choice {
     pub source: usize,
     pub inserted: bool,
     /// The op that it is a part of, and the refusal that led to that.
-    pub lowered: Option<(String, Option<Rc<str>>)>,
+    pub lowered: Option<(String, Option<Arc<str>>)>,
 }
 
 /// A choice for each node that will run, lowered forms included.
@@ -192,7 +195,7 @@ impl<'a> Placer<'a> {
     }
 
     /// The devices of the first tier that has any.
-    fn candidates(&mut self, index: usize, claim: Claim, room: &Room) -> Vec<Candidate> {
+    fn candidates(&mut self, index: usize, claim: Claim, room: &Room) -> Candidates {
         let (members, pin) = (&self.workspace.members, self.requests[index].pin);
         let tier = |device: usize| match &members[device] {
             _ if pin.is_some() => (pin == Some(device)).then_some(1),
@@ -203,7 +206,7 @@ impl<'a> Placer<'a> {
         };
         let mut tiers = (0..4).map(|wanted| {
             let devices = (0..members.len()).filter(|&device| tier(device) == Some(wanted));
-            devices.filter_map(|device| self.candidate(index, device, room)).collect::<Vec<_>>()
+            devices.filter_map(|device| self.candidate(index, device, room)).collect::<Candidates>()
         });
         tiers.find(|candidates| !candidates.is_empty()).unwrap_or_default()
     }

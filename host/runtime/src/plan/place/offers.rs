@@ -3,7 +3,9 @@
 
 use std::io::Write;
 use std::rc::Rc;
+use std::sync::Arc;
 
+use opdock_ops::Attr;
 use opdock_sdk::{Node, Precision};
 use rustc_hash::FxHashMap;
 
@@ -30,7 +32,7 @@ pub struct Offer {
 /// A lowering of a node that the device refused.
 pub struct Detour {
     pub rule: Rule,
-    pub refusal: Rc<str>,
+    pub refusal: Arc<str>,
     parts: Vec<usize>,
 }
 
@@ -41,7 +43,7 @@ impl Offer {
     }
 }
 
-pub type Answer = Result<Rc<Offer>, Rc<str>>;
+pub type Answer = Result<Rc<Offer>, Arc<str>>;
 
 struct Kind {
     node: Rc<Node>,
@@ -68,7 +70,15 @@ impl<'a> Offers<'a> {
     pub fn kind_of(&mut self, node: &Node) -> usize {
         let signature = &mut self.signature;
         signature.clear();
-        let _ = write!(signature, "{} {:?}", node.op, node.attrs);
+        signature.extend(node.op.as_bytes());
+        for (name, value) in node.attrs.iter() {
+            // Printing a float would take as long as all the rest.
+            let _ = match value {
+                Attr::Float(real) => write!(signature, " {name}=f{:x}", real.to_bits()),
+                _ => write!(signature, " {name}={value}"),
+            };
+        }
+        signature.push(0);
         for tensor in node.inputs.iter().map(Option::as_ref).chain(node.outputs.iter().map(Some)) {
             let head = tensor.map_or([usize::MAX; 3], |tensor| {
                 [tensor.dtype.code() as usize, tensor.rank(), tensor.offset]
@@ -155,7 +165,7 @@ impl<'a> Offers<'a> {
         self.apply(rule, &node, &mut storages)
     }
 
-    fn ask(&self, node: &Node, device: usize) -> Result<Offer, Rc<str>> {
+    fn ask(&self, node: &Node, device: usize) -> Result<Offer, Arc<str>> {
         let device = &self.members[device].device;
         let max_size = device.info().buffers.max_size;
         if let Some(size) =
@@ -190,7 +200,7 @@ impl<'a> Offers<'a> {
         node: &Node,
         device: usize,
         rule: Rule,
-        refusal: &Rc<str>,
+        refusal: &Arc<str>,
     ) -> Option<Offer> {
         let mut whole = Offer { precision: Precision::Full, detour: None, working: 0, effort: 0.0 };
         let mut parts = Vec::new();

@@ -5,6 +5,7 @@
 //! that reads it; each streamed weight's upload; and each output's download.
 
 use opdock_sdk::DeviceKind;
+use smallvec::SmallVec;
 
 use crate::Link;
 use crate::plan::program::{Content, Program};
@@ -51,11 +52,13 @@ pub struct Candidate {
     pub spare: usize,
 }
 
+pub type Candidates = SmallVec<[Candidate; 2]>;
+
 /// A task. Its storages are distinct and not empty.
 pub struct Item {
-    pub reads: Vec<usize>,
-    pub writes: Vec<usize>,
-    pub candidates: Vec<Candidate>,
+    pub reads: SmallVec<[usize; 2]>,
+    pub writes: SmallVec<[usize; 2]>,
+    pub candidates: Candidates,
 }
 
 pub struct Problem {
@@ -81,7 +84,7 @@ impl Problem {
         let mut data: Vec<_> = data.collect();
         program.outputs.iter().for_each(|port| data[port.tensor.storage as usize].is_output = true);
         let distinct = |tensors: &mut dyn Iterator<Item = &opdock_sdk::Tensor>| {
-            let mut ids: Vec<_> = tensors
+            let mut ids: SmallVec<_> = tensors
                 .map(|tensor| tensor.storage as usize)
                 .filter(|&id| data[id].bytes > 0)
                 .collect();
@@ -92,7 +95,7 @@ impl Problem {
         let items = program.tasks.iter().map(|task| Item {
             reads: distinct(&mut task.node.inputs.iter().flatten()),
             writes: distinct(&mut task.node.outputs.iter()),
-            candidates: Vec::new(),
+            candidates: Candidates::new(),
         });
         Self { items: items.collect(), data }
     }

@@ -7,7 +7,7 @@ use super::beam::Pick;
 use super::legalise::parts;
 use super::prefer::Claim;
 use super::problem::{Holding, duplicates};
-use super::{Bid, Choice, Load, Placed, Placer, Room, Verdict, Why};
+use super::{Bid, Bids, Choice, Load, Placed, Placer, Room, Verdict, Why};
 use crate::plan::lower::Rule;
 use crate::plan::program::Task;
 
@@ -31,9 +31,12 @@ impl Placer<'_> {
     ) -> Option<(Placed, Vec<Node>)> {
         let members = &self.workspace.members;
         let loads = vec![Load::default(); members.len()];
-        let mut placed =
-            Placed { storages: self.program.storages.clone(), choices: Vec::new(), loads };
-        let mut nodes = Vec::new();
+        let mut placed = Placed {
+            storages: self.program.storages.clone(),
+            choices: Vec::with_capacity(picks.len()),
+            loads,
+        };
+        let (mut nodes, mut pending) = (Vec::with_capacity(picks.len()), Vec::new());
         // For each storage, its homes; and the devices that it has been streamed to.
         let mut homes: Vec<_> =
             self.problem.data.iter().map(|datum| datum.holding.homes().to_vec()).collect();
@@ -70,7 +73,7 @@ impl Placer<'_> {
             }
             load.working = load.working.max(working);
 
-            let mut pending = vec![(task.clone(), kind, None)];
+            pending.push((task.clone(), kind, None));
             while let Some((part, kind, refusal)) = pending.pop() {
                 let offer = self.offers.answer(kind, device).ok()?;
                 if let Some(detour) = &offer.detour {
@@ -121,9 +124,9 @@ impl Placer<'_> {
         claim: Claim,
         room: &Room,
         context: Context,
-    ) -> Vec<Bid> {
+    ) -> Bids {
         let (workspace, request) = (self.workspace, self.requests[index]);
-        let mut bids = Vec::new();
+        let mut bids = Bids::new();
         for (device, member) in
             workspace.members.iter().enumerate().filter(|(device, _)| *device != chosen)
         {
