@@ -1,0 +1,86 @@
+//! Finds the groups of nodes that run as one kernel.
+//!
+//! A pattern proposes groups, and its `select` says whether there is a kernel for one. What that
+//! kernel reads and writes decides the rest: whether it is legal, and which results need no memory.
+
+use opdock_sdk::{Fusion, Matcher, Node, Refusal, Result};
+
+use crate::driver::adapter::Caps;
+use crate::kernels::*;
+use crate::launch::{Kernel, Selection};
+
+struct Pattern {
+    /// The groups that begin with a node, the best first, each in running order.
+    candidates: fn(&Matcher, usize) -> Vec<Vec<usize>>,
+    select: fn(&[&Node], &Caps) -> Selection,
+}
+
+/// The earlier ones are preferred. A group's tag is its pattern's index plus one, or 0 for a node
+/// alone.
+const PATTERNS: &[Pattern] = &[
+    Pattern { candidates: mul_mat::fused::candidates, select: mul_mat::fused::select },
+    Pattern { candidates: mul_mat::fused::candidates, select: mul_mat::fused::select_with_norm },
+    Pattern { candidates: rope::candidates, select: rope::select },
+    Pattern { candidates: rows::gained_candidates, select: rows::gained },
+    Pattern { candidates: routing::candidates, select: routing::select },
+];
+
+/// The kernel of a group that [`prepare`] made.
+pub fn select(nodes: &[&Node], tag: u32, caps: &Caps) -> Selection {
+    match tag.checked_sub(1) {
+        None => crate::select::select(nodes[0], caps),
+        Some(index) => {
+            (PATTERNS.get(index as usize).ok_or(Refusal::NoKernel)?.select)(nodes, caps)?.checked()
+        }
+    }
+}
+
+/// The results of `group` that `kernel` never writes. It is `None` if one of those is needed, or
+/// if the kernel reads a result before it has written it.
+fn elided(matcher: &Matcher, group: &[usize], kernel: &Kernel) -> Option<Vec<u32>> {
+    let mut elided = Vec::new();
+    for result in group.iter().flat_map(|&node| &matcher.nodes()[node].outputs) {
+        match kernel.first_access(result.storage) {
+            Some(access) if access.writes => {}
+            None if matcher.is_internal(result, group) => elided.push(result.storage),
+            _ => return None,
+        }
+    }
+    Some(elided)
+}
+
+/// Fuses the best group that begins with `start`, if there is one.
+fn fuse_from(matcher: &mut Matcher, start: usize, caps: &Caps) {
+    for (tag, pattern) in (1..).zip(PATTERNS) {
+        for group in (pattern.candidates)(matcher, start) {
+            let nodes: Vec<_> = group.iter().map(|&node| &matcher.nodes()[node]).collect();
+            if nodes.len() > 1
+                && nodes.iter().all(|node| !node.output().is_empty())
+                && let Ok(kernel) = select(&nodes, tag, caps)
+                && let Some(elided) = elided(matcher, &group, &kernel)
+                && matcher.fuse(Fusion { elided, ..Fusion::new(group, tag) })
+            {
+                return;
+            }
+        }
+    }
+}
+
+/// Orders and groups `nodes`, and says what scratch each group needs.
+pub fn prepare(nodes: &[Node], caps: &Caps, fusing: bool) -> Result<Vec<Fusion>> {
+    let mut matcher = Matcher::new(nodes);
+    for start in 0..nodes.len() {
+        if fusing && !matcher.is_fused(start) {
+            fuse_from(&mut matcher, start, caps);
+        }
+    }
+    let mut groups = matcher.finish();
+    for group in &mut groups {
+        let members: Vec<_> = group.nodes.iter().map(|&node| &nodes[node]).collect();
+        group.scratch = select(&members, group.tag, caps)?.scratch_bytes;
+        if let [_, _, ..] = members[..] {
+            group.label = Vec::from_iter(members.iter().map(|node| node.op.as_str())).join("+");
+        }
+    }
+    Ok(groups)
+}

@@ -1,0 +1,238 @@
+//! Many rows of x on the tensor cores: the host's side of shaders/cuda/mul_mat/tensor_tiles.cu. x is
+//! staged once, for all the products that read it.
+
+use opdock_sdk::Tensor;
+
+use super::{Norm, Product, sum_splits};
+use crate::driver::adapter::Caps;
+use crate::kernels::stride;
+use crate::launch::{Kernel, Launch, Params, Selection, Span, View, require};
+use crate::pack::{self, BAND_ROWS, Format, STEP};
+use crate::settings::knob;
+
+/// sort_experts.cu has two words of shared memory for each.
+pub const MOST_EXPERTS: usize = 4096;
+const WARPS: usize = 8;
+/// Weights that are not packed yet are worth it from this many rows of x on.
+const WORTH_PACKING: usize = 16;
+
+pub fn takes(product: &Product, caps: &Caps) -> bool {
+    let Product { w, ids, precise, .. } = product;
+    let pays = || product.result_rows() >= WORTH_PACKING && product.k() >= STEP && !w.is_empty();
+    product.is_unbatched()
+        && !precise
+        && (ids.is_none() || w.shape[0] <= MOST_EXPERTS)
+        && (w.layout != 0 || pack::suits(w.dtype, caps) && pays())
+}
+
+#[derive(Clone, Copy)]
+struct Tiling {
+    /// For each warp.
+    bands: usize,
+    n: usize,
+    splits: usize,
+}
+
+impl Tiling {
+    fn m_tiles(&self, product: &Product) -> usize {
+        let bands = if product.epilogue.glu.is_some() { 1 } else { self.bands };
+        product.m().div_ceil(WARPS * bands * BAND_ROWS)
+    }
+
+    /// About how many clocks the products take, in whole waves of blocks.
+    fn clocks(&self, products: &[Product], caps: &Caps) -> usize {
+        let (first, Self { bands, n, splits }) = (&products[0], *self);
+        let (format, rows) = (Format::of(first.w.dtype), first.result_rows());
+        let n_tiles = if first.ids.is_some() {
+            first.w.shape[0].min(rows).max(rows / n)
+        } else {
+            rows.div_ceil(n)
+        };
+        let blocks =
+            splits * n_tiles * products.iter().map(|product| self.m_tiles(product)).sum::<usize>();
+        // A step is bound by the tensor cores, by decoding, or by the second-level cache.
+        let bytes = 2 * STEP * n + WARPS * bands * format.bytes * STEP / format.len;
+        let step = (4 * bands * n).max(bands * 250).max(bytes / 32) + 40;
+        let block = first.k().div_ceil(STEP * splits) * step + 4000 + 16 * bands * n;
+        let results: usize = products.iter().map(|product| product.out.bytes()).sum();
+        let summing =
+            if splits > 1 { 4000 + (splits + 1) * results / (16 * caps.cores) } else { 0 };
+        blocks.div_ceil(caps.cores) * block + summing
+    }
+
+    fn best(products: &[Product], caps: &Caps) -> Self {
+        let first = &products[0];
+        let has_glu = products.iter().any(|product| product.epilogue.glu.is_some());
+        let widths = match first.ids {
+            // Experts are chosen unevenly, so their tiles have room for twice the mean.
+            Some(ids) => [(2 * ids.len() / first.w.shape[0]).next_power_of_two().clamp(16, 128); 4],
+            None => [16, 32, 64, 128],
+        };
+        let most_splits =
+            if has_glu || first.ids.is_some() { 1 } else { (first.k() / 512).clamp(1, 16) };
+        let tilings = (1 + usize::from(has_glu)..=2).flat_map(|bands| {
+            widths
+                .into_iter()
+                .flat_map(move |n| (1..=most_splits).map(move |splits| Self { bands, n, splits }))
+        });
+        let forced = knob("T_TILE", 0);
+        if forced > 0 && !has_glu {
+            return Self {
+                bands: forced / 10000,
+                n: forced / 10 % 1000,
+                splits: (forced % 10).min(most_splits),
+            };
+        }
+        tilings.min_by_key(|tiling| tiling.clocks(products, caps)).expect("there is a tiling")
+    }
+}
+
+/// What sort_experts.cu writes.
+struct Sorted {
+    places: Span,
+    choices: Span,
+    tiles: Span,
+    tile_count: usize,
+}
+
+fn sort(
+    kernel: &mut Kernel,
+    product: &Product,
+    ids: &Tensor,
+    rows: usize,
+    tile_n: usize,
+) -> Sorted {
+    let experts = product.w.shape[0];
+    let tile_count = ids.len() / tile_n + experts.min(ids.len());
+    let [places, choices, tiles] =
+        [4 * ids.len(), 4 * rows, 16 * tile_count].map(|bytes| kernel.scratch(bytes));
+    kernel.push(
+        Launch::new("mul_mat/sort_experts", 1, 1024)
+            .shared(8 * experts)
+            .constant("TILE_N", tile_n)
+            .blames(product.node)
+            .view("ids", ids)
+            .write("places", &places)
+            .write("choices", &choices)
+            .write("tiles", &tiles)
+            .uint("count", ids.len())
+            .uint("used", ids.row_len())
+            .uint("experts", experts)
+            .uint("tile_count", tile_count),
+    );
+    Sorted { places, choices, tiles, tile_count }
+}
+
+/// Where the weights lie once they are packed.
+fn packed(kernel: &mut Kernel, w: &Tensor) -> Span {
+    if w.layout != 0 {
+        return w.into();
+    }
+    let target = kernel.scratch(pack::packed_bytes(w));
+    kernel.push(pack::launch(
+        w,
+        View::from(w).with_strides(&[2, 1, 0].map(|back| stride(w, back))),
+        target.clone(),
+    ));
+    target
+}
+
+/// The launch of one product, without its operands.
+fn multiply(product: &Product, tiling: Tiling, n_tiles: usize, caps: &Caps) -> Launch {
+    let (format, m_tiles) = (Format::of(product.w.dtype), tiling.m_tiles(product));
+    let band_tiles = product.k().div_ceil(format.len);
+    let split_tiles = band_tiles.div_ceil(tiling.splits);
+    let (w_stages, x_stages) = if caps.wgmma { (4 / tiling.bands, 5) } else { (0, 3) };
+    // The stages are aligned inside this, and their barriers follow.
+    let shared = 1024
+        + x_stages * (2 * STEP * tiling.n + 16)
+        + WARPS * w_stages * tiling.bands * format.bytes;
+    Launch::new("mul_mat/tensor_tiles", m_tiles * n_tiles, 32 * WARPS)
+        .times(band_tiles.div_ceil(split_tiles))
+        .shared(shared)
+        .constant("BOUNDS", "256, 1")
+        .dtype("W", product.w.dtype)
+        .constant("WGMMA", caps.wgmma)
+        .constant("BANDS", tiling.bands)
+        .constant("TILE_N", tiling.n)
+        .constant("W_STAGES", w_stages)
+        .constant("X_STAGES", x_stages)
+        .constant("GLU", product.epilogue.glu_code())
+        .uint("m", product.m())
+        .uint("n", product.result_rows())
+        .uint("k", product.k())
+        .uint("m_tiles", m_tiles)
+        .uint("n_tiles", n_tiles)
+        .uint("split_tiles", split_tiles)
+        // The tensor cores do far more of these in a clock than the other units.
+        .operations(product.out.len().saturating_mul(product.k()) / 16)
+}
+
+pub fn select(norm: Option<Norm>, products: &[Product], caps: &Caps) -> Selection {
+    let first = &products[0];
+    let (brain, count) = (Format::of(first.w.dtype).brain, first.result_rows());
+    let experts = |product: &Product| product.ids.map(|_| product.w.shape[0]);
+    require(products.iter().all(|other| {
+        (Format::of(other.w.dtype).brain, experts(other)) == (brain, experts(first))
+    }))?;
+    let (mut kernel, tiling) = (Kernel::default(), Tiling::best(products, caps));
+    let weights = Vec::from_iter(products.iter().map(|product| {
+        (
+            packed(&mut kernel, product.w),
+            product.epilogue.glu.map(|(_, up)| packed(&mut kernel, up)),
+        )
+    }));
+
+    // Each expert's rows start at a multiple of 8.
+    let rows = (count + 7 * experts(first).unwrap_or(0)).next_multiple_of(8);
+    let sorted = first.ids.map(|ids| sort(&mut kernel, first, ids, rows, tiling.n));
+    let padded_k =
+        products.iter().map(|product| first.k().next_multiple_of(Format::of(product.w.dtype).len));
+    let padded_k = padded_k.max().unwrap_or(0);
+    let (x, scales) = (kernel.scratch(2 * rows * padded_k), kernel.scratch(4 * rows));
+    let threads = padded_k.div_ceil(32).next_power_of_two().clamp(32, 512);
+    kernel.push(
+        first
+            .with_input(Launch::new("mul_mat/stage_input", count, threads), norm)
+            .constant("BOUNDS", 512)
+            .constant("KEPT", 4)
+            .read_optional("places", sorted.as_ref().map(|sorted| &sorted.places))
+            .write("out", &x)
+            .write("scales", &scales)
+            .uint("rows", rows)
+            .uint("padded_k", padded_k)
+            .uint("brain", brain),
+    );
+
+    let n_tiles = sorted.as_ref().map_or(count.div_ceil(tiling.n), |sorted| sorted.tile_count);
+    let mut sums = Vec::new();
+    for (product, (w, up)) in products.iter().zip(weights) {
+        let launch = multiply(product, tiling, n_tiles, caps);
+        let (splits, mut addend, mut out) =
+            (launch.grid.blocks[1], product.epilogue.addend.clone(), product.out.into());
+        if splits > 1 {
+            out = kernel.scratch(splits * product.out.bytes());
+            sums.push(sum_splits(
+                Span::clone(&out),
+                splits,
+                std::mem::take(&mut addend),
+                product.m(),
+                product.out,
+            ));
+        }
+        kernel.push(
+            launch
+                .read("w", w)
+                .read_optional("up", up)
+                .read("x", &x)
+                .read("scales", &scales)
+                .read_optional("tiles", sorted.as_ref().map(|sorted| &sorted.tiles))
+                .read_optional("choices", sorted.as_ref().map(|sorted| &sorted.choices))
+                .view("addend", addend)
+                .write("out", out)
+                .uint("staged_rows", rows),
+        );
+    }
+    kernel.launches.extend(sums);
+    Ok(kernel)
+}

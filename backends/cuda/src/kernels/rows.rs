@@ -1,0 +1,156 @@
+//! Reductions, norms, `soft_max` and `cumsum`. `function` is always a name in rows.cu.
+
+use opdock_sdk::{DType, Matcher, Node, Op, Refusal, Tensor, TensorType};
+
+use super::movement::copy;
+use super::walk::Walk;
+use crate::driver::adapter::Caps;
+use crate::launch::{Kernel, Launch, Params, Selection, Span, View, require};
+
+/// Memory, and its strides along the axes of x.
+struct Operand {
+    view: View,
+    strides: Vec<usize>,
+}
+
+impl Operand {
+    fn broadcast(tensor: &Tensor, shape: &[usize]) -> Self {
+        Self { view: tensor.into(), strides: tensor.broadcast_strides(shape).into() }
+    }
+
+    fn dense(span: impl Into<Span>, ty: &TensorType) -> Self {
+        Self { view: View::new(span, ty.dtype, &[]), strides: ty.dense_strides().into() }
+    }
+}
+
+/// `results` is the type that gives the result's strides along the outer axes of `ty`.
+fn over_rows(
+    function: &str,
+    ty: &TensorType,
+    [x, other]: [Option<Operand>; 2],
+    attr: f32,
+    (out, results): (&Tensor, &TensorType),
+    caps: &Caps,
+) -> Launch {
+    // With few rows latency counts, and a thread takes one round of loads. With many, barriers do.
+    let each = if ty.rows() < 4 * caps.cores { 4 } else { 16 };
+    let threads = ty.row_len().div_ceil(each).next_power_of_two().clamp(32, 1024);
+    let [x, other] = [x, other].map(|operand| {
+        let Operand { view, strides } =
+            operand.unwrap_or(Operand { view: View::default(), strides: vec![0] });
+        (view.with_strides(&strides[strides.len() - 1..]), strides)
+    });
+    Launch::new("rows", ty.rows(), threads)
+        .constant("FUNCTION", function)
+        .dtype("X", ty.dtype)
+        .view("x", x.0)
+        .view("other", other.0)
+        .write("out", out)
+        .size("len", ty.row_len())
+        .float("attr", attr)
+        .nested(
+            "walk",
+            Walk::new(ty.outer_shape(), [&x.1, &other.1, &results.dense_strides()]).fields(),
+        )
+}
+
+/// An op that gives four bytes for each row.
+pub fn reduce(function: &str, x: &Tensor, out: &Tensor, caps: &Caps) -> Launch {
+    let results = TensorType::new(DType::F32, x.outer_shape());
+    over_rows(
+        function,
+        x,
+        [Some(Operand::broadcast(x, &x.shape)), None],
+        0.0,
+        (out, &results),
+        caps,
+    )
+}
+
+/// An op that gives a row for each row. `other` is a mask or a gain, which broadcasts to x.
+pub fn map(
+    function: &str,
+    x: &Tensor,
+    other: Option<&Tensor>,
+    attr: f32,
+    out: &Tensor,
+    caps: &Caps,
+) -> Launch {
+    let operands = [Some(x), other].map(|tensor| Some(Operand::broadcast(tensor?, &x.shape)));
+    over_rows(function, x, operands, attr, (out, x), caps)
+}
+
+pub fn sum(x: &Tensor, out: &Tensor, caps: &Caps) -> Selection {
+    let (mut kernel, walk) = (Kernel::default(), Walk::new(&x.shape, [&x.strides]));
+    let ty = TensorType::new(DType::F32, [x.len().div_ceil(1024).clamp(1, 4 * caps.cores)]);
+    let parts = kernel.scratch(ty.bytes());
+    kernel.push(
+        Launch::new("sum", ty.len(), 512)
+            .view("x", x)
+            .write("out", &parts)
+            .nested("walk", walk.fields()),
+    );
+    kernel.push(over_rows(
+        "sum_rows",
+        &ty,
+        [Some(Operand::dense(parts, &ty)), None],
+        0.0,
+        (out, out),
+        caps,
+    ));
+    Ok(kernel)
+}
+
+pub fn group_norm(x: &Tensor, groups: usize, eps: f32, out: &Tensor, caps: &Caps) -> Selection {
+    // A group is one row of a dense tensor. Any other is copied, and normalised where it lands.
+    let (mut kernel, dense) = match x.is_contiguous() {
+        true => (Kernel::default(), x),
+        false => (copy(x, out).into(), out),
+    };
+    let rows = x.shape[0] * groups;
+    let ty = TensorType::new(x.dtype, [rows, x.len() / rows]);
+    kernel.push(over_rows(
+        "norm",
+        &ty,
+        [Some(Operand::dense(dense, &ty)), None],
+        eps,
+        (out, &ty),
+        caps,
+    ));
+    Ok(kernel)
+}
+
+/// The input of a binary node that is not `link`. The other must be, and give the result its shape.
+pub fn other_input<'a>(node: &'a Node, link: &Tensor) -> Result<&'a Tensor, Refusal> {
+    require(node.output().ty == link.ty)?;
+    match node.op()? {
+        Op::Binary { a, b, .. } if a == link => Ok(b),
+        Op::Binary { a, b, .. } if b == link => Ok(a),
+        _ => Err(Refusal::NoKernel),
+    }
+}
+
+/// An `rms_norm` of f32 values, and the `mul` after it.
+#[derive(Clone, Copy)]
+pub struct Gained<'a> {
+    pub x: &'a Tensor,
+    pub eps: f32,
+    pub gain: &'a Tensor,
+}
+
+impl<'a> Gained<'a> {
+    pub fn of([norm, mul]: [&'a Node; 2]) -> Result<Self, Refusal> {
+        let Op::RmsNorm { x, eps } = norm.op()? else { return Err(Refusal::NoKernel) };
+        require(x.dtype == DType::F32)?;
+        Ok(Self { x, eps, gain: other_input(mul, norm.output())? })
+    }
+}
+
+pub fn gained_candidates(matcher: &Matcher, start: usize) -> Vec<Vec<usize>> {
+    matcher.chain(start, ["rms_norm", "mul"]).map(Vec::from).into_iter().collect()
+}
+
+pub fn gained(nodes: &[&Node], caps: &Caps) -> Selection {
+    let Gained { x, eps, gain } = Gained::of([nodes[0], nodes[1]])?;
+    Ok(map("rms_norm", x, Some(gain), eps, nodes[1].output(), caps).into())
+}

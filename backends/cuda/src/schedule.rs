@@ -1,0 +1,82 @@
+//! Says which launches need not wait for the one before them.
+//!
+//! A kernel can wait only for its predecessor, and none ends before its predecessor has. Launches
+//! that touch no memory of each other's form a run: the first lets the next start once all earlier
+//! work has ended, and the others then start at once.
+
+use std::ops::Range;
+
+/// The device addresses that a launch touches.
+#[derive(Clone, Default)]
+pub struct Footprint {
+    pub reads: Vec<Range<u64>>,
+    pub writes: Vec<Range<u64>>,
+}
+
+fn overlap(some: &[Range<u64>], others: &[Range<u64>]) -> bool {
+    some.iter().any(|a| others.iter().any(|b| a.start.max(b.start) < a.end.min(b.end)))
+}
+
+impl Footprint {
+    fn conflicts_with(&self, other: &Self) -> bool {
+        overlap(&self.writes, &other.reads)
+            || overlap(&self.reads, &other.writes)
+            || overlap(&self.writes, &other.writes)
+    }
+}
+
+/// The codes of common.cuh.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    Alone,
+    Leads,
+    Follows,
+}
+
+/// Keeps the time linear.
+const LONGEST_RUN: usize = 16;
+
+/// The part that each launch plays.
+pub fn orders(footprints: &[Footprint]) -> Vec<Order> {
+    let (mut orders, mut leader) = (Vec::new(), 0);
+    for (index, footprint) in footprints.iter().enumerate() {
+        let run = &footprints[leader..index];
+        if (1..LONGEST_RUN).contains(&run.len())
+            && !run.iter().any(|other| footprint.conflicts_with(other))
+        {
+            orders[leader] = Order::Leads;
+            orders.push(Order::Follows);
+        } else {
+            leader = index;
+            orders.push(if crate::settings::knob("T_LATE", 0) == 1 {
+                Order::Leads
+            } else {
+                Order::Alone
+            });
+        }
+    }
+    orders
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Order::*;
+    use super::*;
+
+    fn copy(from: Range<u64>, to: Range<u64>) -> Footprint {
+        Footprint { reads: vec![from], writes: vec![to] }
+    }
+
+    #[test]
+    fn each_kind_of_hazard_waits() {
+        for second in [copy(19..20, 30..40), copy(30..40, 9..10), copy(30..40, 19..25)] {
+            assert_eq!(orders(&[copy(0..10, 10..20), second]), [Alone, Alone]);
+        }
+    }
+
+    #[test]
+    fn a_run_ends_at_a_conflict_with_any_of_its_members() {
+        let footprints = [copy(0..1, 1..2), copy(0..1, 2..3), copy(0..1, 3..4), copy(1..2, 4..5)];
+        assert_eq!(orders(&footprints), [Leads, Follows, Follows, Alone]);
+    }
+}
