@@ -19,7 +19,8 @@ const MAX_THREADS: usize = 1024;
 #[derive(Clone, Copy)]
 pub struct Cpu {
     threads: usize,
-    level: (&'static str, Level),
+    /// How many of [`Level::ALL`] may be used.
+    levels: usize,
 }
 
 impl Cpu {
@@ -32,26 +33,26 @@ impl Cpu {
             )));
         }
         if let Some(cap) = options.text("level") {
-            self.level = best_level(Some(cap))?;
+            self.levels = levels_up_to(cap)?;
         }
         Ok(self)
     }
+
+    /// The fastest level that this processor has, of those allowed.
+    fn level(self) -> (&'static str, Level) {
+        let mut allowed = Level::ALL[..self.levels].iter().rev();
+        allowed.find_map(|&(name, detect)| Some((name, detect()?))).expect("the first is portable")
+    }
 }
 
-/// The fastest level that this processor has, up to `cap`.
-fn best_level(cap: Option<&str>) -> Result<(&'static str, Level)> {
-    let mut best = None;
-    for (name, level) in Level::all() {
-        best = level.map(|level| (name, level)).or(best);
-        if cap.is_some_and(|cap| cap.eq_ignore_ascii_case(name)) {
-            return Ok(best.expect("the first level is portable"));
-        }
-    }
-    best.filter(|_| cap.is_none()).ok_or_else(|| {
-        let names: Vec<_> = Level::all().into_iter().map(|(name, _)| name).collect();
-        let (cap, names) = (cap.unwrap_or_default(), names.join(", "));
+/// How many levels, from the slowest, a cap allows.
+fn levels_up_to(cap: &str) -> Result<usize> {
+    let names = || Level::ALL.iter().map(|&(name, _)| name);
+    let position = names().position(|name| cap.eq_ignore_ascii_case(name)).ok_or_else(|| {
+        let names = Vec::from_iter(names()).join(", ");
         Error::invalid(format!("the option level is {cap:?}: expected one of {names}"))
-    })
+    })?;
+    Ok(position + 1)
 }
 
 /// One thread for each physical core that the affinity mask and the cgroup's quota allow.
@@ -70,14 +71,15 @@ impl Plugin for Cpu {
         },
         OptionInfo {
             name: "level",
-            help: "caps the instructions: portable, avx2, avx-vnni or avx512 (on Arm, portable or neon)",
+            help: "caps the instructions: portable, avx2, avx-vnni, avx512, avx512-bf16 or amx (on Arm, portable or neon)",
         },
     ];
 
     type Device = CpuDevice;
 
     fn load(options: &Options) -> Result<Self> {
-        Self { threads: default_threads(), level: best_level(None)? }.with(options)
+        let levels = Level::ALL.iter().take_while(|(name, _)| *name != "amx").count();
+        Self { threads: default_threads(), levels }.with(options)
     }
 
     fn devices(&self) -> Result<Vec<DeviceInfo>> {
@@ -97,7 +99,10 @@ impl Plugin for Cpu {
             kind: DeviceKind::Cpu,
             uuid: None,
             driver: format!("opdock-cpu {}", Self::VERSION),
-            features: vec![format!("level={}", self.level.0), format!("threads={}", self.threads)],
+            features: vec![
+                format!("level={}", self.level().0),
+                format!("threads={}", self.threads),
+            ],
             heaps: vec![Heap { size, free, is_host_ram: true }],
             buffers: BufferInfo {
                 alignment: align_of::<Line>(),
@@ -112,7 +117,8 @@ impl Plugin for Cpu {
         if index != 0 {
             return Err(Error::invalid(format!("there is no cpu:{index}, only cpu:0")));
         }
-        let Self { threads, level: (name, level) } = self.with(options)?;
+        let cpu = self.with(options)?;
+        let (threads, (name, level)) = (cpu.threads, cpu.level());
         tracing::debug!("{threads} threads, at level {name}");
         CpuDevice::new(level, threads)
     }

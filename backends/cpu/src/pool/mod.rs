@@ -343,6 +343,30 @@ mod tests {
     }
 
     #[test]
+    #[cfg(target_os = "linux")]
+    fn an_idle_pool_uses_no_processor_time() {
+        let mut pool = Pool::new(4).unwrap();
+        let own_folder = |_: rayon::BroadcastContext| std::fs::canonicalize("/proc/thread-self");
+        let folders = pool.helpers.as_ref().unwrap().broadcast(own_folder);
+        // A thread that ran, or even woke, between two looks has another count of switches.
+        let look = || -> Vec<String> {
+            let status = |folder: &Result<std::path::PathBuf, _>| {
+                std::fs::read_to_string(folder.as_ref().unwrap().join("status")).unwrap()
+            };
+            let text: String = folders.iter().map(status).collect();
+            let wanted = |line: &&str| line.starts_with("State") || line.contains("ctxt_switches");
+            text.lines().filter(wanted).map(String::from).collect()
+        };
+        let stays_asleep = |_| {
+            let before = look();
+            std::thread::sleep(Duration::from_millis(200));
+            before == look() && before.iter().filter(|line| line.contains("sleeping")).count() == 3
+        };
+        assert!(pool.run(&[step(64, |_| {})].into(), &|| false).is_ok());
+        assert!((0..100).any(stays_asleep), "{:?}", look());
+    }
+
+    #[test]
     fn a_panic_or_a_cancellation_ends_the_run_and_spares_the_pool() {
         let mut pool = Pool::new(4).unwrap();
         let faulty = [step(64, |task| assert_ne!(task, 63)), step(8, |_| {})].into();

@@ -15,6 +15,7 @@ pub struct Avx512(());
 pub struct F(__m512);
 
 #[derive(Clone, Copy)]
+#[repr(transparent)]
 pub struct I(__m512i);
 
 impl Avx512 {
@@ -133,5 +134,39 @@ impl Ints for I {
             I(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), self.0))
         }
         fn dot(self, weights: I, values: I) -> I { I(_mm512_dpbusd_epi32(self.0, weights.0, values.0)) }
+    }
+}
+
+/// Proof of the AVX-512 BF16 instructions, besides those of [`Avx512`].
+#[derive(Clone, Copy, Debug)]
+pub struct Bf16(());
+
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16")]
+#[inline(never)]
+fn enabled_with_bf16<R>(work: impl FnOnce() -> R) -> R {
+    work()
+}
+
+impl Bf16 {
+    pub(super) fn detect() -> Option<Self> {
+        Avx512::detect().and(is_x86_feature_detected!("avx512bf16").then_some(Self(())))
+    }
+
+    /// [`Simd::vectorize`], with these instructions too.
+    #[inline(always)]
+    pub fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` proves the features.
+        unsafe { enabled_with_bf16(work) }
+    }
+
+    /// Adds to each lane the two products of the bf16 halves of `weights` and of `values`.
+    /// Subnormals count as zero.
+    #[inline(always)]
+    pub fn dot(self, sums: F, weights: I, values: I) -> F {
+        // SAFETY: `self` proves the features, and any bits are bf16.
+        unsafe {
+            let [weights, values] = std::mem::transmute::<[I; 2], [__m512bh; 2]>([weights, values]);
+            F(_mm512_dpbf16_ps(sums.0, weights, values))
+        }
     }
 }

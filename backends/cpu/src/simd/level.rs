@@ -5,7 +5,7 @@ use super::Simd;
 use super::neon::Neon;
 use super::portable::Portable;
 #[cfg(target_arch = "x86_64")]
-use super::{avx2::Avx2, avx512::Avx512};
+use super::{Amx, Avx512, Bf16, avx2::Avx2};
 
 /// An instruction level that this processor has.
 #[derive(Clone, Copy, Debug)]
@@ -18,9 +18,9 @@ pub enum Level {
     /// Those and AVX-VNNI.
     #[cfg(target_arch = "x86_64")]
     AvxVnni(Avx2<true>),
-    /// AVX-512 F, BW, DQ, VL and VNNI.
+    /// AVX-512 F, BW, DQ, VL and VNNI, and what else the products may use.
     #[cfg(target_arch = "x86_64")]
-    Avx512(Avx512),
+    Avx512 { s: Avx512, bf16: Option<Bf16>, amx: Option<Amx> },
     /// NEON with dot products.
     #[cfg(target_arch = "aarch64")]
     Neon(Neon),
@@ -36,21 +36,34 @@ pub trait WithSimd {
     fn with<S: Simd>(self, s: S) -> Self::Output;
 }
 
+/// Gives a level if this processor has it.
+type Detect = fn() -> Option<Level>;
+
 impl Level {
-    /// Every level of this architecture by name, slowest first, with `None` for those absent.
-    pub fn all() -> Vec<(&'static str, Option<Self>)> {
-        vec![
-            ("portable", Some(Self::Portable(Portable))),
-            #[cfg(target_arch = "x86_64")]
-            ("avx2", Avx2::detect().map(Self::Avx2)),
-            #[cfg(target_arch = "x86_64")]
-            ("avx-vnni", Avx2::detect().map(Self::AvxVnni)),
-            #[cfg(target_arch = "x86_64")]
-            ("avx512", Avx512::detect().map(Self::Avx512)),
-            #[cfg(target_arch = "aarch64")]
-            ("neon", Neon::detect().map(Self::Neon)),
-        ]
-    }
+    /// Every level of this architecture by name, slowest first.
+    pub const ALL: &[(&str, Detect)] = &[
+        ("portable", || Some(Self::Portable(Portable))),
+        #[cfg(target_arch = "x86_64")]
+        ("avx2", || Avx2::detect().map(Self::Avx2)),
+        #[cfg(target_arch = "x86_64")]
+        ("avx-vnni", || Avx2::detect().map(Self::AvxVnni)),
+        #[cfg(target_arch = "x86_64")]
+        ("avx512", || Some(Self::Avx512 { s: Avx512::detect()?, bf16: None, amx: None })),
+        #[cfg(target_arch = "x86_64")]
+        ("avx512-bf16", || {
+            Some(Self::Avx512 { s: Avx512::detect()?, bf16: Some(Bf16::detect()?), amx: None })
+        }),
+        #[cfg(target_arch = "x86_64")]
+        ("amx", || {
+            Some(Self::Avx512 {
+                s: Avx512::detect()?,
+                bf16: Bf16::detect(),
+                amx: Some(Amx::detect()?),
+            })
+        }),
+        #[cfg(target_arch = "aarch64")]
+        ("neon", || Neon::detect().map(Self::Neon)),
+    ];
 
     /// Does `work` with this level's [`Simd`] type.
     pub fn dispatch<W: WithSimd>(self, work: W) -> W::Output {
@@ -67,7 +80,7 @@ impl Level {
                 }
             }
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512(s) => work.with(s),
+            Self::Avx512 { s, .. } => work.with(s),
             #[cfg(target_arch = "aarch64")]
             Self::Neon(s) => work.with(s),
         }

@@ -41,6 +41,8 @@ macro_rules! intrinsics {
 }
 
 #[cfg(target_arch = "x86_64")]
+mod amx;
+#[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
@@ -52,6 +54,10 @@ pub mod math;
 mod neon;
 mod portable;
 
+#[cfg(target_arch = "x86_64")]
+pub use amx::{Amx, Tiles};
+#[cfg(target_arch = "x86_64")]
+pub use avx512::{Avx512, Bf16};
 pub use element::Element;
 pub use level::{Level, WithSimd};
 pub use portable::Portable;
@@ -295,6 +301,18 @@ pub fn prefetch(address: *const u8) {
     // SAFETY: a prefetch never faults and changes no state.
     unsafe {
         std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, nomem, preserves_flags));
+    }
+    let _ = address;
+}
+
+/// On x86, like [`prefetch`] but all the way to the first-level cache.
+#[inline(always)]
+pub fn prefetch_near(address: *const u8) {
+    let address = address.addr();
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults and changes no state.
+    unsafe {
+        std::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nostack, nomem, preserves_flags));
     }
     let _ = address;
 }

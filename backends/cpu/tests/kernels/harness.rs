@@ -21,7 +21,7 @@ pub struct Setup {
 
 /// The levels of this architecture.
 pub const LEVELS: &[&str] = if cfg!(target_arch = "x86_64") {
-    &["portable", "avx2", "avx-vnni", "avx512"]
+    &["portable", "avx2", "avx-vnni", "avx512", "avx512-bf16", "amx"]
 } else if cfg!(target_arch = "aarch64") {
     &["portable", "neon"]
 } else {

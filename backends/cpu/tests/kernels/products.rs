@@ -16,7 +16,8 @@ fn product(w: &[f32], x: &[f32], k: usize) -> Vec<f64> {
 #[test]
 fn every_dtype_streamed_and_tiled() {
     for &dtype in DType::ALL.iter().filter(|dtype| !dtype.is_int()) {
-        for (m, n, k) in [(83, 2, 2304), (17, 7, 2304), (83, 13, 256)] {
+        for (m, n, k) in [(83, 2, 2304), (17, 3, 256), (17, 7, 2304), (83, 13, 256), (35, 21, 2304)]
+        {
             let (mut graph, k) = (Graph::default(), if dtype.is_block() { k } else { k - 3 });
             let (w, weights) = graph.noise(Role::Constant, dtype, &[m, k]);
             // With 127 in each block, rounding to 8 bits changes nothing.
@@ -39,7 +40,7 @@ fn the_largest_codes_do_not_overflow() {
     for (dtype, code, largest) in
         [(DType::Q8_0, 0x80, -128.0), (DType::Q5_0, 0, -16.0), (DType::Q4_0, 0xff, 7.0)]
     {
-        for (n, sign) in [(1, 1.0), (1, -1.0), (8, 1.0), (8, -1.0)] {
+        for (n, sign) in [1, 8, 17].into_iter().flat_map(|n| [(n, 1.0), (n, -1.0)]) {
             let (mut graph, mut block) = (Graph::default(), vec![code; dtype.block_bytes()]);
             block[..2].copy_from_slice(&half::f16::ONE.to_le_bytes());
             let w = graph.tensor(Role::Constant, dtype, &[16, 64], &block.repeat(32));
@@ -51,6 +52,29 @@ fn the_largest_codes_do_not_overflow() {
                 &vec![f64::from(sign) * largest * 127.0 * 64.0; n * 16],
                 0.0,
             );
+        }
+    }
+}
+
+/// Streamed alone, streamed with others, in a tile of registers or on AMX.
+#[test]
+fn a_block_format_gives_a_token_the_same_bits_in_any_batch() {
+    let (m, k) = (40, 2304);
+    for &dtype in DType::ALL.iter().filter(|dtype| dtype.is_block()) {
+        let mut graph = Graph::default();
+        let (w, _) = graph.noise(Role::Constant, dtype, &[m, k]);
+        let (_, values) = graph.noise(Role::Input, DType::F32, &[19, k]);
+        let outs = [1, 4, 8, 19].map(|n| {
+            let x = graph.floats(&[n, k], &values[..n * k]);
+            graph.node("mul_mat", &[Some(&w), Some(&x)], Attrs::new(), Role::Output)
+        });
+        for &level in LEVELS {
+            let mut compiled = graph.compile(Setup { level, ..OPTIMISED });
+            compiled.run().unwrap();
+            let all = compiled.read(&outs[3]);
+            for out in &outs[..3] {
+                assert!(all.starts_with(&compiled.read(out)), "{dtype} {:?} at {level}", out.shape);
+            }
         }
     }
 }
@@ -149,9 +173,13 @@ fn a_feed_forward_block_is_two_groups() {
 
 #[test]
 fn experts_get_their_own_rows() {
+    [DType::Q8_0, DType::BF16].into_iter().for_each(route_to_experts);
+}
+
+fn route_to_experts(dtype: DType) {
     let (experts, m, k, tokens) = (4, 20, 32, 300);
     let mut graph = Graph::default();
-    let (w, weights) = graph.noise(Role::Constant, DType::Q8_0, &[experts, m, k]);
+    let (w, weights) = graph.noise(Role::Constant, dtype, &[experts, m, k]);
     let (x, values) = graph.noise(Role::Input, DType::F32, &[tokens, 1, k]);
     // One expert has more rows than a job holds, one has a single row, and one has none.
     let choices: Vec<_> =

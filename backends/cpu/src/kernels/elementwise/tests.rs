@@ -57,7 +57,7 @@ fn every_result_is_within_a_few_ulps() {
     let inputs = Vec::from_iter((0..=u32::MAX).step_by(16_411).map(f32::from_bits).chain(edges));
     for (f, formula, ulps) in formulas {
         let wanted = Vec::from_iter(inputs.iter().map(|&x| formula(x.into())));
-        for (name, level) in Level::all() {
+        for (name, level) in Level::ALL.iter().map(|(name, detect)| (name, detect())) {
             let Some(level) = level else { continue };
             let results = level.dispatch(Apply(f, &inputs));
             for ((x, got), &want) in inputs.iter().zip(results).zip(&wanted) {

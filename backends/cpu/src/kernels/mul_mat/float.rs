@@ -22,6 +22,9 @@ use crate::view::{MAX_BLOCK, View};
 const CHUNK: usize = 2 * MAX_BLOCK;
 const _: () = assert!((PANELS + 1) * CHUNK <= CHUNK_LINES);
 
+/// Up to this many tokens each take their own pass over a panel.
+pub const STREAMED_TOKENS: usize = 3;
+
 /// Where the weights are.
 pub enum Source {
     /// Packed floats of this dtype.
@@ -54,24 +57,27 @@ macro_rules! with_element {
 impl<S: Simd> Weights for Float<S> {
     fn tiling(&self) -> Tiling {
         let streams = matches!(self.source, Source::Packed(..) | Source::Rows(_));
-        Tiling { encoding: Encoding::Floats, chunk: CHUNK, tokens: TILE, streams }
+        let streamed = if streams { STREAMED_TOKENS } else { 0 };
+        Tiling { encoding: Encoding::Floats, chunk: CHUNK, tokens: TILE, streamed }
     }
 
     fn packed(&self) -> Option<&Panels> {
         if let Source::Packed(panels, _) = &self.source { Some(panels) } else { None }
     }
 
-    fn stream(&self, strip: &Strip, x: &[f32], sums: &mut Sums, scratch: &mut [Line]) {
-        for (panel, out) in sums.iter_mut().enumerate().take(strip.panels()) {
-            *out = match &self.source {
-                Source::Packed(panels, dtype) => {
-                    with_element!(dtype, stream_packed(self.s, panels.get(strip, panel), x))
-                }
-                Source::Rows(view) => {
-                    stream_rows(self.s, view, strip.flat_rows(view, panel), x, scratch)
-                }
-                _ => unreachable!("the tiling says that it does not stream"),
-            };
+    fn stream(&self, strip: &Strip, xs: &[&[f32]], sums: &mut [Sums], scratch: &mut [Line]) {
+        for panel in 0..strip.panels() {
+            for (x, sums) in xs.iter().zip(&mut *sums) {
+                sums[panel] = match &self.source {
+                    Source::Packed(panels, dtype) => {
+                        with_element!(dtype, stream_packed(self.s, panels.get(strip, panel), x))
+                    }
+                    Source::Rows(view) => {
+                        stream_rows(self.s, view, strip.flat_rows(view, panel), x, scratch)
+                    }
+                    _ => unreachable!("the tiling says that it does not stream"),
+                };
+            }
         }
     }
 
@@ -96,11 +102,12 @@ impl<S: Simd> Weights for Float<S> {
     fn tile(&self, mut tile: Tile) {
         let (s, depth) = (self.s, tile.xs[0].len());
         prefetch_range(tile.ahead.clone());
+        let xs = std::array::from_fn(|token| tile.xs[token.min(tile.xs.len() - 1)]);
         s.vectorize(
             #[inline(always)]
             || {
-                if S::WIDE && tile.panels > 1 && 2 * tile.tokens <= TILE {
-                    let xs = [tile.xs[0], tile.xs[1], tile.xs[2]];
+                if S::WIDE && tile.panels > 1 && 2 * tile.xs.len() <= TILE {
+                    let xs = [xs[0], xs[1], xs[2]];
                     return tile.keep(
                         s,
                         &multiply::<S, PANELS, { TILE / 2 }>(s, tile.chunk, depth, &xs, 1, depth),
@@ -110,17 +117,13 @@ impl<S: Simd> Weights for Float<S> {
                 if S::WIDE && tile.panels > 1 {
                     return tile.keep(
                         s,
-                        &multiply::<S, PANELS, TILE>(s, tile.chunk, depth, tile.xs, 1, depth),
+                        &multiply::<S, PANELS, TILE>(s, tile.chunk, depth, &xs, 1, depth),
                         0,
                     );
                 }
                 for panel in 0..tile.panels {
                     let lines = &tile.chunk[panel * depth..];
-                    tile.keep(
-                        s,
-                        &multiply::<S, 1, TILE>(s, lines, depth, tile.xs, 1, depth),
-                        panel,
-                    );
+                    tile.keep(s, &multiply::<S, 1, TILE>(s, lines, depth, &xs, 1, depth), panel);
                 }
             },
         );

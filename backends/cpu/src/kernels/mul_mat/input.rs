@@ -3,6 +3,8 @@
 use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
+use half::bf16;
+use opdock_sdk::DType;
 
 use super::float::interleave;
 use super::quantize::{BLOCK, quantize};
@@ -13,7 +15,6 @@ use crate::pool::{BadIndex, Tasks};
 use crate::scratch::{Line, Scratch};
 use crate::simd::{Floats, LANES, Simd, addresses, prefetch_range};
 use crate::view::{Row, View};
-use opdock_sdk::DType;
 
 /// Values that are encoded at a time: a block for each lane.
 const PIECE: usize = LANES * BLOCK;
@@ -81,6 +82,13 @@ impl Input {
                     }
                     match encoding {
                         Encoding::Floats => out.copy_from_slice(values),
+                        Encoding::Pairs => {
+                            let (out, padding) = cast_slice_mut(out).split_at_mut(count);
+                            for (values, out) in values.chunks(LANES).zip(out.chunks_mut(LANES)) {
+                                s.store(s.load(values), out);
+                            }
+                            padding.fill(bf16::ZERO);
+                        }
                         Encoding::Bytes(rounding) => {
                             quantize(s, rounding, values, cast_slice_mut(out))
                         }

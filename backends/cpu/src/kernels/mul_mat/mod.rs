@@ -1,21 +1,26 @@
 //! Matrix products: `mul_mat`, `mul_mat_id`, `out_prod` and `conv_2d`, alone or fused.
 //!
-//! They differ only in where the weights come from (`weights`, with `integer` and `float`) and in
+//! They differ only in where the weights come from (`weights`, with its kinds) and in
 //! which rows meet which batch (`routing`). One driver, `product`, runs them all.
 
+#[cfg(target_arch = "x86_64")]
+mod amx;
 mod conv;
+mod dots;
 pub mod float;
 mod formats;
 mod input;
 mod integer;
 pub mod packed;
+#[cfg(target_arch = "x86_64")]
+mod pairs;
 mod panel;
 mod product;
 mod quantize;
 mod routing;
 mod weights;
 
-use opdock_sdk::{Refusal, Tensor};
+use opdock_sdk::{DType, Refusal, Tensor};
 
 use self::conv::Patches;
 pub use self::conv::Window;
@@ -79,10 +84,19 @@ impl<'a> Products<'a> {
 
     /// Adds the steps.
     pub fn select(&self, program: &mut Program) -> Result<(), Refusal> {
+        let Output { matrix: Matrix { w, .. }, out, .. } = self.outputs[0];
+        let (repeats, routing) = match self.ids {
+            Some(ids) => (
+                out.rows() / self.x.rows(),
+                Routing::experts(program.view(ids), w.shape[0], program),
+            ),
+            None => (1, by_batches(w, self.shape)),
+        };
+        let weights = |matrix: Matrix| matrix.weights(routing.sharing(), program);
         let targets = self.outputs.iter().map(|output| {
             Ok(Target {
-                weights: output.matrix.weights(program)?,
-                gate: output.gate.map(|gate| gate.weights(program)).transpose()?,
+                weights: weights(output.matrix)?,
+                gate: output.gate.map(weights).transpose()?,
                 addend: output
                     .addend
                     .map(|addend| Grid::dense(&program.view(addend).broadcast(&output.out.shape))),
@@ -92,14 +106,6 @@ impl<'a> Products<'a> {
         let targets = targets.collect::<Result<_, Refusal>>()?;
         let norm = self.norm.map(|(eps, gain)| Norm { eps, gain: program.view(gain) });
         let input = Input { x: program.view(self.x), norm };
-        let Output { matrix: Matrix { w, .. }, out, .. } = self.outputs[0];
-        let (repeats, routing) = match self.ids {
-            Some(ids) => (
-                out.rows() / self.x.rows(),
-                Routing::experts(program.view(ids), w.shape[0], program),
-            ),
-            None => (1, by_batches(w, self.shape)),
-        };
         Product::push(input, repeats, routing, targets, program);
         Ok(())
     }
@@ -165,13 +171,30 @@ fn push_floats(source: float::Source, x: View, routing: Routing, out: View, prog
 }
 
 impl Matrix<'_> {
-    fn weights(self, program: &Program) -> Result<Box<dyn Weights>, Refusal> {
+    /// The weights as the level best multiplies them by about this many tokens.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+    fn weights(self, tokens: usize, program: &Program) -> Result<Box<dyn Weights>, Refusal> {
         let (w, level) = (self.w, program.target.level);
         let panels = (w.layout != 0).then(|| packed::panels(w, program));
         if w.dtype.is_block() && !self.precise && w.has_contiguous_rows() {
             let source = panels
                 .map_or_else(|| integer::Source::Plain(program.view(w)), integer::Source::Packed);
-            return level.dispatch(Quantised(w.dtype, source)).ok_or(Refusal::DType(w.dtype));
+            let weights =
+                level.dispatch(Quantised(w.dtype, source)).ok_or(Refusal::DType(w.dtype))?;
+            #[cfg(target_arch = "x86_64")]
+            if let crate::simd::Level::Avx512 { s, amx: Some(amx), .. } = level
+                && let weights::Encoding::Bytes(rounding) = weights.tiling().encoding
+            {
+                return Ok(Box::new(amx::OnTiles { s, amx, rounding, weights }));
+            }
+            return Ok(weights);
+        }
+        #[cfg(target_arch = "x86_64")]
+        if let crate::simd::Level::Avx512 { s, bf16: Some(bf16), amx } = level
+            && (w.dtype == DType::BF16 && !self.precise && tokens > float::STREAMED_TOKENS)
+            && let Some(panels) = panels
+        {
+            return Ok(Box::new(pairs::Pairs { s, bf16, amx, panels }));
         }
         let rows = || float::Source::Rows(program.view(w));
         Ok(level
@@ -190,7 +213,7 @@ impl WithSimd for float::Source {
 /// Quantised weights on their way to a level, and then to a format.
 struct Quantised<T>(T, integer::Source);
 
-impl WithSimd for Quantised<opdock_sdk::DType> {
+impl WithSimd for Quantised<DType> {
     type Output = Option<Box<dyn Weights>>;
     const MULTIPLIES_BYTES: bool = true;
 

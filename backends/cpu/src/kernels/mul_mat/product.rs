@@ -9,7 +9,7 @@ use opdock_sdk::{DType, TensorType};
 
 use super::input::{Buffers, Encode, Input};
 use super::routing::{JOB_ROWS, Job, Routing};
-use super::weights::{CHUNK_LINES, Encoding, PANELS, Strip, Sums, TILE, Tile, Weights};
+use super::weights::{CHUNK_LINES, Encoding, MOST_TOKENS, PANELS, Strip, Sums, Tile, Weights};
 use crate::grid::Grid;
 use crate::kernels::Kernel;
 use crate::pool::{BadIndex, Tasks};
@@ -18,10 +18,8 @@ use crate::scratch::{Line, Scratch};
 use crate::simd::math::silu;
 use crate::simd::{LANES, Simd, addresses, prefetch_range, prefetch_to_write};
 
-/// Up to this many tokens stream the weights; more are worth unpacking them for.
-const FEW_TOKENS: usize = 3;
-/// Up to this many values, every thread encodes the input for itself and saves a step.
-const SMALL_INPUT: usize = 16 << 10;
+/// Up to this many rows and values, every thread encodes the input for itself and saves a step.
+const SMALL_INPUT: (usize, usize) = (3, 16 << 10);
 /// Weights in a task that streams them: small enough to balance, large enough to hide its cost.
 const STREAMED_VALUES: usize = 16 << 10;
 /// Tasks for each thread, where a product can be cut that finely: the last one ends unevenly.
@@ -79,7 +77,7 @@ impl Product {
                 .flat_map(|target| target.gate.iter().chain([&target.weights]))
                 .map(|weights| weights.tiling())
         };
-        let is_small = input_rows <= FEW_TOKENS && input.x.len() <= SMALL_INPUT;
+        let is_small = input_rows <= SMALL_INPUT.0 && input.x.len() <= SMALL_INPUT.1;
         let (mut encodings, mut shared, mut own_words) = (Vec::new(), Vec::new(), 0);
         for encoding in tilings().map(|tiling| tiling.encoding) {
             if encodings.iter().any(|&(known, _)| known == encoding) {
@@ -104,7 +102,8 @@ impl Product {
             program.push(Encode::new(input.clone(), shared));
         }
 
-        let streams = routing.sharing() <= FEW_TOKENS && tilings().all(|tiling| tiling.streams);
+        let streams = tilings().all(|tiling| routing.sharing().max(1) <= tiling.streamed);
+        let tile = tilings().map(|tiling| tiling.tokens).max().unwrap_or(1);
         let panels =
             if streams { (STREAMED_VALUES / LANES).div_ceil(depth.max(1)) } else { PANELS };
         let (strip_rows, mut strips) = (panels.min(PANELS) * LANES, 0);
@@ -115,7 +114,7 @@ impl Product {
         };
         let targets = targets.into_iter().map(number).collect();
         if program.target.threads > 1 {
-            routing.split((TASKS_PER_THREAD * program.target.threads).div_ceil(strips));
+            routing.split((TASKS_PER_THREAD * program.target.threads).div_ceil(strips), tile);
         }
         program.push(Self {
             input,
@@ -191,9 +190,9 @@ impl Worker<'_> {
             .find(|(known, _)| *known == tiling.encoding)
             .expect("`push` lists them all");
         let inputs = Inputs { product, encoded, own: self.own, row_words: words(depth) };
-        let streams = tiling.streams && job.sharing <= FEW_TOKENS;
+        let streams = job.sharing <= tiling.streamed;
         let (chunk, tokens) =
-            if streams { (depth.max(1), 1) } else { (tiling.chunk, tiling.tokens) };
+            if streams { (depth.max(1), MOST_TOKENS) } else { (tiling.chunk, tiling.tokens) };
 
         // The next strip usually follows this one. Each tile fetches its share of it.
         let (mut ahead, mut share) = (0, 0);
@@ -206,6 +205,7 @@ impl Worker<'_> {
                     .next_multiple_of(size_of::<Line>()),
             );
         }
+        let mut xs = [&[][..]; MOST_TOKENS];
         // With no depth, one empty chunk still makes the zeros.
         for start in (0..depth.max(1)).step_by(chunk) {
             let ks = start..depth.min(start + chunk);
@@ -222,30 +222,23 @@ impl Worker<'_> {
                     None => &mut self.gates[first..],
                     Some(_) => &mut self.sums[if depth > chunk { first } else { 0 }..],
                 };
-                let sums: &mut [Sums; TILE] =
+                let sums: &mut [Sums; MOST_TOKENS] =
                     sums.first_chunk_mut().expect("room for the last tile");
+                for (x, place) in xs.iter_mut().zip(places.clone()) {
+                    *x = inputs.get(job.row(place), words(ks.start)..words(ks.end));
+                }
+                let xs = &xs[..places.len()];
                 if depth == 0 {
-                    *sums = Default::default();
+                    sums[..xs.len()].fill(Sums::default());
                 } else if streams {
-                    weights.stream(
-                        strip,
-                        inputs.get(job.row(first), 0..words(depth)),
-                        &mut sums[0],
-                        self.chunk,
-                    );
+                    weights.stream(strip, xs, &mut sums[..xs.len()], self.chunk);
                 } else {
                     ahead += share;
-                    // A short last tile repeats the last row.
-                    let row = |token: usize| job.row((first + token).min(places.end - 1));
-                    let xs = std::array::from_fn(|token| {
-                        inputs.get(row(token), words(ks.start)..words(ks.end))
-                    });
                     let (panels, ahead) = (strip.panels(), ahead - share..ahead);
                     weights.tile(Tile {
                         chunk: self.chunk,
                         panels,
-                        tokens: places.len(),
-                        xs: &xs,
+                        xs,
                         sums,
                         add: start > 0,
                         ahead,
@@ -303,7 +296,7 @@ unsafe impl Kernel for Product {
         Scratch::bytes::<f32>(self.own_words)
             + Scratch::bytes::<Buffers>(1)
             + Scratch::bytes::<Line>(CHUNK_LINES)
-            + 2 * Scratch::bytes::<Sums>(JOB_ROWS + TILE)
+            + 2 * Scratch::bytes::<Sums>(JOB_ROWS + MOST_TOKENS)
     }
 
     fn constants(&self, task: usize) -> Vec<Range<usize>> {
@@ -334,8 +327,8 @@ unsafe impl Kernel for Product {
         }
         let (chunk, sums, gates) = (
             scratch.take(CHUNK_LINES),
-            scratch.take(JOB_ROWS + TILE),
-            scratch.take(JOB_ROWS + TILE),
+            scratch.take(JOB_ROWS + MOST_TOKENS),
+            scratch.take(JOB_ROWS + MOST_TOKENS),
         );
         let mut worker = Worker { product: self, own, chunk, sums, gates };
         // The job that the last task belonged to, and its first task.

@@ -18,6 +18,20 @@ pub struct Rounding {
     pub has_minimum: bool,
 }
 
+impl Rounding {
+    /// Steps of four values in a group of the weights.
+    #[inline(always)]
+    pub const fn steps(self) -> usize {
+        if self.short_groups { 4 } else { 8 }
+    }
+
+    /// The lines of an unpacked group: its steps, its scales, and any minimums.
+    #[inline(always)]
+    pub const fn group_lines(self) -> usize {
+        self.steps() + 1 + self.has_minimum as usize
+    }
+}
+
 /// Thirty-two activations.
 ///
 /// A group's *start* is −offset·Σ code: an integer sum that begins there cancels the weights'

@@ -11,8 +11,8 @@ use crate::scratch::Scratch;
 use crate::simd::Simd;
 use crate::view::View;
 
-/// The most rows in a job: 512 and the padding of its last tile.
-pub const JOB_ROWS: usize = 516;
+/// The most rows in a job: 512, rounded up to whole tiles of every size.
+pub const JOB_ROWS: usize = 528;
 
 /// Rows of the result, counted through all its outer axes, that share a batch of weights.
 pub struct Job<'a> {
@@ -96,14 +96,13 @@ impl Routing {
     }
 
     /// Makes at least `wanted` jobs if it can, of whole tiles and still worth their unpacking.
-    pub fn split(&mut self, wanted: usize) {
-        /// A multiple of every tile's tokens.
-        const TILES: usize = 12;
+    pub fn split(&mut self, wanted: usize, tile: usize) {
+        const FEWEST_ROWS: usize = 48;
         let jobs = self.jobs();
         if let Self::Batches { run, rows_per_job, .. } = self {
             let per_run = run.div_ceil(JOB_ROWS) * wanted.div_ceil(jobs).max(1);
             *rows_per_job =
-                run.div_ceil(per_run).next_multiple_of(TILES).clamp(4 * TILES, JOB_ROWS);
+                run.div_ceil(per_run).next_multiple_of(tile).clamp(FEWEST_ROWS, JOB_ROWS);
         }
     }
 

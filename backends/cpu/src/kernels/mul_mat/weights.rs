@@ -15,15 +15,17 @@ use std::ops::Range;
 use super::quantize::{BLOCK, Quantized, Rounding};
 use crate::grid::Grid;
 use crate::scratch::Line;
-use crate::simd::{Floats, LANES, Simd, prefetch};
+use crate::simd::{Floats, LANES, Simd, prefetch, prefetch_near, prefetch_range};
 use crate::view::View;
 
 /// Panels in a strip.
 pub const PANELS: usize = 4;
 /// Rows in a strip.
 pub const STRIP: usize = PANELS * LANES;
-/// The most tokens in a tile.
+/// The most tokens in a tile of vector registers.
 pub const TILE: usize = 6;
+/// The most tokens in any tile, or in one pass over streamed weights.
+pub const MOST_TOKENS: usize = 16;
 /// Cache lines that hold any unpacked chunk, with room to stage its source.
 pub const CHUNK_LINES: usize = 4096;
 
@@ -35,6 +37,9 @@ pub type Sums = [[f32; LANES]; PANELS];
 pub enum Encoding {
     Floats,
     Bytes(Rounding),
+    /// bf16, padded with zeros to whole lines.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+    Pairs,
 }
 
 impl Encoding {
@@ -44,6 +49,7 @@ impl Encoding {
         match self {
             Self::Floats => values,
             Self::Bytes(_) => values / BLOCK * (size_of::<Quantized>() / 4),
+            Self::Pairs => values.next_multiple_of(2 * LANES) / 2,
         }
     }
 }
@@ -83,8 +89,8 @@ pub struct Tiling {
     pub chunk: usize,
     /// Tokens in a tile.
     pub tokens: usize,
-    /// Whether it has [`Weights::stream`].
-    pub streams: bool,
+    /// Up to this many tokens go through [`Weights::stream`]; more are worth unpacking for.
+    pub streamed: usize,
 }
 
 /// Batches of `[M,K]` weights. Activations come as words in the tiling's [`Encoding`].
@@ -94,8 +100,8 @@ pub trait Weights: Send + Sync {
     /// The panels, if the weights are packed.
     fn packed(&self) -> Option<&Panels>;
 
-    /// Multiplies a strip by one token's whole row.
-    fn stream(&self, strip: &Strip, x: &[f32], sums: &mut Sums, scratch: &mut [Line]);
+    /// Multiplies a strip by a few tokens' whole rows.
+    fn stream(&self, strip: &Strip, xs: &[&[f32]], sums: &mut [Sums], scratch: &mut [Line]);
 
     /// Unpacks one chunk of a strip.
     fn unpack(&self, strip: &Strip, ks: Range<usize>, chunk: &mut [Line]);
@@ -106,13 +112,13 @@ pub trait Weights: Send + Sync {
 
 /// The work of one call of a microkernel.
 pub struct Tile<'a> {
-    pub chunk: &'a [Line],
+    /// What lies past the unpacked weights is free to use.
+    pub chunk: &'a mut [Line],
     pub panels: usize,
-    /// How many of the tile's tokens count. The others repeat the last, and may be skipped.
-    pub tokens: usize,
-    /// The chunk's part of each token's row.
-    pub xs: &'a [&'a [f32]; TILE],
-    pub sums: &'a mut [Sums; TILE],
+    /// The chunk's part of each token's row. The last tile may be short.
+    pub xs: &'a [&'a [f32]],
+    /// As many as a whole tile has may be written.
+    pub sums: &'a mut [Sums; MOST_TOKENS],
     /// Whether the products are added to `sums`, or replace them.
     pub add: bool,
     /// Addresses to prefetch meanwhile, at an even pace.
@@ -145,12 +151,37 @@ impl Panels {
     }
 }
 
-/// Asks for the weights that follow `bytes` at the distance that hides memory's latency.
+/// Asks for the weights that follow `bytes`: from memory at the distance that hides its latency,
+/// and again just before their use. Without the second, Zen 4 loses a quarter of its bandwidth.
 #[inline(always)]
 pub fn prefetch_after(bytes: &[u8]) {
-    const DISTANCE: usize = 4096;
+    const FAR: usize = 4096;
+    const NEAR: usize = 512;
     for offset in (0..bytes.len()).step_by(size_of::<Line>()) {
-        prefetch(bytes.as_ptr().wrapping_add(DISTANCE + offset));
+        prefetch(bytes.as_ptr().wrapping_add(FAR + offset));
+        prefetch_near(bytes.as_ptr().wrapping_add(NEAR + offset));
+    }
+}
+
+/// Prefetches some addresses in even steps.
+pub struct Pacer {
+    left: Range<usize>,
+    pace: usize,
+}
+
+impl Pacer {
+    #[inline(always)]
+    pub fn new(addresses: Range<usize>, steps: usize) -> Self {
+        let pace = addresses.len().div_ceil(steps).next_multiple_of(size_of::<Line>());
+        Self { left: addresses, pace }
+    }
+
+    #[inline(always)]
+    pub fn step(&mut self) {
+        if self.left.start < self.left.end {
+            prefetch_range(self.left.start..self.left.start + self.pace);
+            self.left.start += self.pace;
+        }
     }
 }
 
