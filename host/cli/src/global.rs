@@ -13,7 +13,7 @@ use crate::output;
 pub const PROBE: &str = "--probe-plugin";
 const PROBE_DEADLINE: Duration = Duration::from_secs(20);
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Global {
     /// Use only these devices; a plugin's name is its device 0 [default: all]
     #[arg(long, global = true, value_name = "cpu,vulkan:0", value_delimiter = ',')]
@@ -33,6 +33,9 @@ pub struct Global {
     /// CPU threads
     #[arg(long, global = true, value_name = "N")]
     pub threads: Option<NonZeroUsize>,
+    /// Use devices as they are, without comparing them with the CPU on first use
+    #[arg(long, global = true)]
+    pub no_self_test: bool,
     /// Write one JSON value to standard output
     #[arg(long, global = true)]
     pub json: bool,
@@ -58,7 +61,8 @@ impl Global {
     /// Loads the plugins, for a command that reports on them itself.
     pub fn quiet_registry(&self) -> Result<Registry> {
         let probe = [std::env::current_exe()?.into_os_string(), PROBE.into()];
-        let builder = Registry::builder().probe(probe, PROBE_DEADLINE);
+        let builder =
+            Registry::builder().probe(probe, PROBE_DEADLINE).self_test(!self.no_self_test);
         let builder = self.plugin.iter().fold(builder, |builder, path| builder.plugin(path));
         let builder =
             self.option.iter().fold(builder, |builder, (name, value)| builder.option(name, value));

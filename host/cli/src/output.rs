@@ -50,6 +50,14 @@ pub fn progress_bar() -> ProgressBar {
         .with_finish(ProgressFinish::AndClear)
 }
 
+/// A bar that counts up to `len`, and is otherwise like [`progress_bar`].
+pub fn counting_bar(len: usize, message: &'static str) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}");
+    let bar = progress_bar().with_style(style.expect("the template is valid"));
+    bar.set_length(len as u64);
+    bar.with_message(message)
+}
+
 /// The text, with its control characters spelt out, but for those that are `kept`.
 pub fn escaped(text: &str, kept: &str) -> String {
     let mut safe = String::with_capacity(text.len());

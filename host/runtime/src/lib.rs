@@ -24,16 +24,20 @@
 
 mod bytes;
 mod cost;
+mod difference;
 mod error;
 pub mod file;
 mod graph;
 mod plan;
+mod random;
 mod registry;
 mod run;
+mod self_test;
 mod workspace;
 
 pub use bytes::Bytes;
 pub use cost::{Calibration, CalibrationSource, Link, ProductRate};
+pub use difference::Difference;
 pub use error::{Error, Result};
 pub use graph::{Array, Constant, Data, Element, Graph, GraphNode, Origin, State, Value};
 pub use opdock_ops as ops;
@@ -44,6 +48,7 @@ pub use opdock_sdk::{
 pub use plan::{Estimate, MemoryUse, Plan, PlannedCopy, PlannedNode};
 pub use registry::{Builder, Device, Plugin, PluginOption, Registry, Skipped, Support, run_probe};
 pub use run::{Bindings, BoundSession, GroupInfo, Progress, Run, Session, Span};
+pub use self_test::SelfTest;
 pub use workspace::{Canceller, Loaded, Policy, Workspace};
 
 /// Locks a mutex. Every guarded value here is valid between statements, so a panic in another

@@ -8,4 +8,5 @@ mod placement;
 mod properties;
 mod registry;
 mod replay;
+mod self_test;
 mod support;

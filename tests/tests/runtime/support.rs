@@ -5,9 +5,10 @@ use std::sync::{Arc, Mutex};
 use opdock::{Array, Builder, Constant, DType, Graph, Plan, Policy, Registry, Value, Workspace};
 use opdock_tests::plugin_path;
 
-/// The built-in plugins alone, with nothing from this machine's folders or caches.
+/// The built-in plugins alone, with nothing from this machine's folders or caches. The self-test is
+/// off, since its calls would be in the mock's log.
 pub fn builder() -> Builder {
-    Registry::builder().search(false).cache_dir(None).threads(2)
+    Registry::builder().search(false).cache_dir(None).threads(2).self_test(false)
 }
 
 /// The built-in plugins, and `mock:0`, `mock:1`, … as described.

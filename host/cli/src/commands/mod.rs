@@ -5,12 +5,14 @@ mod calibrate;
 mod chat;
 mod check;
 mod devices;
+mod diff;
 mod exec;
 mod inspect;
 mod logits;
 mod ops;
 mod perplexity;
 mod plan;
+mod report;
 mod run;
 mod supports;
 
@@ -35,7 +37,7 @@ pub enum Command {
     /// Show where each node of a graph file or a model runs, and why
     Plan(plan::Args),
     /// List the devices, the plugins' options, and the plugins that were skipped
-    Devices,
+    Devices(devices::Args),
     /// Measure the devices and the links between them, for the planner's predictions
     Calibrate(calibrate::Args),
     /// Ask the devices which ops and dtypes they support
@@ -44,6 +46,10 @@ pub enum Command {
     Supports(supports::Args),
     /// Test the devices against an f64 oracle, with the conformance kit
     Check(check::Args),
+    /// Name the first node of a model or a graph file where two devices disagree
+    Diff(diff::Args),
+    /// Gather what a bug report needs: versions, drivers, heaps, options and the plan
+    Report(report::Args),
 }
 
 impl Command {
@@ -57,11 +63,13 @@ impl Command {
             Self::Bench(args) => bench::run(&args, global),
             Self::Exec(args) => exec::run(&args, global),
             Self::Plan(args) => plan::run(&args, global),
-            Self::Devices => devices::run(global),
+            Self::Devices(args) => devices::run(&args, global),
             Self::Calibrate(args) => calibrate::run(&args, global),
             Self::Ops(args) => ops::run(&args, global),
             Self::Supports(args) => supports::run(&args, global),
             Self::Check(args) => check::run(&args, global),
+            Self::Diff(args) => diff::run(&args, global),
+            Self::Report(args) => report::run(&args, global),
         }
     }
 }

@@ -77,6 +77,14 @@ impl Loaded {
         &self.built.graph
     }
 
+    pub fn inputs(&self) -> &[(Value, Array)] {
+        &self.inputs
+    }
+
+    pub fn outputs(&self) -> &[Value] {
+        &self.built.outputs
+    }
+
     pub fn plan(&self, workspace: &Workspace) -> Result<Plan> {
         Ok(workspace.plan(&self.built.graph, self.built.outputs.iter().copied())?)
     }

@@ -2,54 +2,22 @@
 
 use anyhow::Result;
 use fastrand::Rng;
-use half::{bf16, f16};
-use opdock::ops::blocks;
-use opdock::{Array, DType, Graph, Op, TensorType, Value};
+use opdock::{Array, Graph, Op, TensorType, Value};
 
-/// Distinct blocks that a quantised tensor is drawn from.
-const BLOCK_POOL: usize = 1024;
 /// The bound on integers that index nothing, such as positions.
 const FREE_BOUND: usize = 128;
 
 /// Values for the input `value` of `graph`.
 pub fn array(graph: &Graph, value: Value, ty: &TensorType, random: &mut Rng) -> Result<Array> {
-    let mut array = Array::zeros(ty.clone())?;
-    let elements = array.as_bytes_mut().chunks_exact_mut(ty.dtype.block_bytes());
-    let mut float = || 2.0 * random.f32() - 1.0;
-    match ty.dtype {
-        DType::F32 => elements.for_each(|bytes| bytes.copy_from_slice(&float().to_le_bytes())),
-        DType::F16 => {
-            elements.for_each(|bytes| bytes.copy_from_slice(&f16::from_f32(float()).to_le_bytes()))
-        }
-        DType::BF16 => {
-            elements.for_each(|bytes| bytes.copy_from_slice(&bf16::from_f32(float()).to_le_bytes()))
-        }
-        DType::I32 | DType::I64 => {
-            let integer = integers(graph, value, random)?;
-            for (index, bytes) in elements.enumerate() {
-                bytes.copy_from_slice(&integer(index).to_le_bytes()[..bytes.len()]);
-            }
-        }
-        dtype => {
-            let pool: Vec<_> =
-                (0..BLOCK_POOL.min(elements.len())).map(|_| block(dtype, random)).collect();
-            elements.for_each(|bytes| bytes.copy_from_slice(&pool[random.usize(..pool.len())]));
-        }
+    if !ty.dtype.is_int() {
+        return Ok(Array::random(ty.clone(), random.u64(..))?);
+    }
+    let (mut array, integer) = (Array::zeros(ty.clone())?, integers(graph, value, random)?);
+    for (index, bytes) in array.as_bytes_mut().chunks_exact_mut(ty.dtype.block_bytes()).enumerate()
+    {
+        bytes.copy_from_slice(&integer(index).to_le_bytes()[..bytes.len()]);
     }
     Ok(array)
-}
-
-/// Random bytes, drawn again until their scales give values of about unit size. That needs no
-/// encoder, which most block formats lack.
-fn block(dtype: DType, random: &mut Rng) -> Vec<u8> {
-    let (mut bytes, mut values) = (vec![0; dtype.block_bytes()], vec![0.0f32; dtype.block_len()]);
-    while !(values.iter().all(|value| value.abs() <= 2.0)
-        && values.iter().any(|value| value.abs() > 0.25))
-    {
-        random.fill(&mut bytes);
-        blocks::decode(dtype, &bytes, &mut values);
-    }
-    bytes
 }
 
 /// The integer at each position, such that every op that reads `value` accepts it.

@@ -1,6 +1,5 @@
 //! Predicted times: what each device and link can do, and what a node or a copy then takes.
 
-mod cache;
 mod measure;
 mod work;
 
@@ -10,6 +9,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use work::Work;
 
 use crate::Device;
+use crate::registry::cache::Cached;
 
 /// How fast a device multiplies by weights of one dtype.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -91,11 +91,17 @@ impl Calibration {
     /// The plugin's own figures, else cached ones unless `refresh`, else measured ones.
     pub(crate) fn obtain(device: &Device, refresh: bool) -> Self {
         let stated = device.rates().map(Self::stated).filter(Self::is_sound);
-        let known =
-            stated.or_else(|| cache::load(device).filter(|cached| !refresh && cached.is_sound()));
-        known.unwrap_or_else(|| {
+        let file =
+            device.cache_dir().map(|dir| Cached::new(dir, "calibration", &device.fingerprint()));
+        let cached = || {
+            let stored: Self = file.as_ref().filter(|_| !refresh)?.load()?;
+            Some(Self { source: CalibrationSource::Cached, ..stored }).filter(Self::is_sound)
+        };
+        stated.or_else(cached).unwrap_or_else(|| {
             let measured = measure::measure(device);
-            cache::store(device, &measured);
+            if let Some(file) = file {
+                file.store(&measured);
+            }
             measured
         })
     }

@@ -2,6 +2,7 @@
 
 mod order;
 mod parse;
+mod write;
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -10,6 +11,7 @@ use std::str::FromStr;
 use opdock_ops::{Attrs, OpError, TensorType, nearest};
 
 pub use self::parse::attrs;
+pub use self::write::write;
 use crate::error::invalid;
 use crate::{Array, Error, Graph, Result, State, Value};
 

@@ -33,6 +33,7 @@ pub(crate) use program::Port;
 use program::Program;
 pub use report::{Estimate, MemoryUse, PlannedCopy, PlannedNode};
 
+use crate::self_test::Trust;
 use crate::{Bindings, Bytes, Graph, Progress, Result, Session, Value, Workspace, lock};
 
 /// Where each node of a graph runs and each tensor lives. It displays as a table.
@@ -61,7 +62,13 @@ impl Plan {
     fn of(workspace: &Workspace, kept: Arc<Mutex<Program>>) -> Result<Self> {
         let shared = &*workspace.0;
         let (mut ledger, mut program) = (lock(&shared.ledger), lock(&kept));
-        let mut draft = Fitter::new(shared, &mut program, &ledger)?.fit()?;
+        let mut draft = loop {
+            let trust = Trust::of(shared);
+            let draft = Fitter::new(shared, &mut program, &ledger)?.fit()?;
+            if trust.holds_for(draft.schedule.locals.iter().map(|local| local.device)) {
+                break draft;
+            }
+        };
         let memory =
             commit::commit(&mut draft.schedule, &draft.layout, &shared.members, &mut ledger)?;
         let explanation = explain::explain(&draft, &memory, &shared.members);

@@ -30,6 +30,7 @@ pub struct Builder {
     threads: Option<usize>,
     cache_dir: Option<PathBuf>,
     probe: Option<Probe>,
+    self_test: bool,
 }
 
 impl Builder {
@@ -41,6 +42,7 @@ impl Builder {
             options: Vec::new(),
             threads: None,
             probe: None,
+            self_test: true,
             cache_dir: dirs::cache_dir().map(|cache| cache.join("opdock")),
         }
     }
@@ -79,6 +81,13 @@ impl Builder {
     /// in the user's cache folder.
     pub fn cache_dir(mut self, folder: Option<PathBuf>) -> Self {
         self.cache_dir = folder;
+        self
+    }
+
+    /// Whether a few of a device's kernels are compared with the CPU's before its first use, and
+    /// the [verdict](crate::SelfTest) heeded. They are by default.
+    pub fn self_test(mut self, self_test: bool) -> Self {
+        self.self_test = self_test;
         self
     }
 
@@ -122,7 +131,7 @@ impl Builder {
         for candidate in found {
             match candidate {
                 Ok(candidate) if seen.insert(identity(&candidate)) => {
-                    self.load(candidate, &mut registry)?
+                    self.load(&candidate, &mut registry)?
                 }
                 Ok(_) => {}
                 Err(skipped) => registry.broken.push(skipped),
@@ -131,13 +140,14 @@ impl Builder {
         Ok(registry)
     }
 
-    fn load(&self, Candidate { path, file }: Candidate, registry: &mut Registry) -> Result<()> {
+    fn load(&self, candidate: &Candidate, registry: &mut Registry) -> Result<()> {
+        let Candidate { path, file } = candidate;
         let probe = self.probe.as_ref().filter(|_| path == file);
-        let probed = probe.map_or(Ok(()), |probe| probe.survives(&file, &self.options));
-        let manifest = match probed.and_then(|()| Table::open(&file)).and_then(Manifest::read) {
+        let probed = probe.map_or(Ok(()), |probe| probe.survives(file, &self.options));
+        let manifest = match probed.and_then(|()| Table::open(file)).and_then(Manifest::read) {
             Ok(manifest) => manifest,
             Err(reason) => {
-                registry.broken.push(Skipped::new(&path, reason));
+                registry.broken.push(Skipped::new(path, reason));
                 return Ok(());
             }
         };
@@ -145,18 +155,18 @@ impl Builder {
         if let Ok(winner) = registry.plugin(&name) {
             let reason =
                 format!("{} is also named {name}, and comes first", winner.path().display());
-            registry.shadowed.push(Skipped::new(&path, reason));
+            registry.shadowed.push(Skipped::new(path, reason));
             return Ok(());
         }
         let options = self.options_for(&manifest)?;
-        match Plugin::load(manifest, path.clone(), options, self.cache_dir_of(&name)) {
+        match Plugin::load(manifest, candidate, options, self.cache_dir_of(&name), self.self_test) {
             Ok(plugin) => registry.plugins.push(plugin),
             Err(error)
                 if error.kind == ErrorKind::InvalidArgument && self.sets_options_of(&name) =>
             {
                 return Err(Error::from_plugin(&name, error));
             }
-            Err(error) => registry.broken.push(Skipped::new(&path, error)),
+            Err(error) => registry.broken.push(Skipped::new(path, error)),
         }
         Ok(())
     }

@@ -11,37 +11,43 @@ use opdock_sdk::{Cancel, DeviceInfo, DeviceKind, ErrorKind, HostImport, Options}
 use super::platform;
 use super::plugin::Instance;
 use super::table::{Table, call, entry};
-use crate::{Calibration, Error, Result, lock};
+use crate::{Calibration, Error, Result, SelfTest, lock};
 
 /// The largest alignment that a device may ask for.
 const MAX_ALIGNMENT: usize = 1 << 21;
 
 /// A device of some plugin. Clones are the same device, which is opened on first use.
 #[derive(Clone)]
-pub struct Device(Arc<Shared>);
+pub struct Device(pub(super) Arc<Shared>);
 
-struct Shared {
-    instance: Arc<Instance>,
+pub(super) struct Shared {
+    /// `None` until it is opened. The lock keeps calls on the handle from overlapping. It is closed
+    /// before the instance goes, and otherwise only while no buffer or executable is left.
+    pub handle: Mutex<Option<opdock_sdk::Result<Handle>>>,
+    pub instance: Arc<Instance>,
     index: u32,
     id: String,
     info: DeviceInfo,
-    /// The lock keeps calls on the handle from overlapping.
-    handle: OnceLock<opdock_sdk::Result<Mutex<abi::Device>>>,
-    calibration: Mutex<Option<Arc<Calibration>>>,
+    pub calibration: Mutex<Option<Arc<Calibration>>>,
+    pub verdict: Mutex<Option<SelfTest>>,
+    /// Set on a second opening of a device, which no verdict touches.
+    pub fixed_tiers_off: Option<Vec<String>>,
+    as_it_is: OnceLock<Device>,
 }
 
-impl Drop for Shared {
+/// An open device.
+pub(super) struct Handle(Table, abi::Device);
+
+impl Drop for Handle {
     fn drop(&mut self) {
-        if let Some(Ok(handle)) = self.handle.get() {
-            // SAFETY: the handle is live; buffers and executables keep `self` alive, so none is left.
-            unsafe { entry!(self.instance.manifest.table, close_device)(*lock(handle)) }
-        }
+        // SAFETY: the handle is live, and `Shared::handle` says why nothing on it is left.
+        unsafe { entry!(self.0, close_device)(self.1) }
     }
 }
 
 impl PartialEq for Device {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        Arc::ptr_eq(&self.0.instance, &other.0.instance) && self.0.index == other.0.index
     }
 }
 
@@ -71,14 +77,41 @@ impl Device {
             ));
         }
         info.buffers.max_size = max_size.min(1 << 56);
-        Ok(Self(Arc::new(Shared {
+        let device = Self::unopened(instance, index, info, None);
+        device.recall();
+        Ok(device)
+    }
+
+    fn unopened(
+        instance: Arc<Instance>,
+        index: u32,
+        info: DeviceInfo,
+        fixed_tiers_off: Option<Vec<String>>,
+    ) -> Self {
+        let id = format!("{}:{index}", instance.manifest.name);
+        let (handle, calibration, verdict, as_it_is) = Default::default();
+        Self(Arc::new(Shared {
+            handle,
             instance,
             index,
             id,
             info,
-            handle: OnceLock::new(),
-            calibration: Mutex::default(),
-        })))
+            calibration,
+            verdict,
+            fixed_tiers_off,
+            as_it_is,
+        }))
+    }
+
+    /// The same hardware, opened again with these tiers off. It shares no memory with this one.
+    pub(crate) fn without(&self, tiers: &[String]) -> Self {
+        let Shared { instance, index, info, .. } = &*self.0;
+        Self::unopened(instance.clone(), *index, info.clone(), Some(tiers.to_vec()))
+    }
+
+    /// The device with all its tiers, whatever its self-test says or would say.
+    pub(crate) fn as_it_is(&self) -> Self {
+        self.0.as_it_is.get_or_init(|| self.without(&[])).clone()
     }
 
     /// `plugin:index`, such as `cpu:0`.
@@ -110,6 +143,13 @@ impl Device {
 
     /// Everything that the device's speed and behaviour depend on.
     pub(crate) fn fingerprint(&self) -> String {
+        let faulted = self.self_test().filter(|verdict| verdict.fault.is_some());
+        let standing = faulted.map(|verdict| format!("; faulted, {:?}", verdict.tiers_off));
+        self.description() + &standing.unwrap_or_default()
+    }
+
+    /// The hardware, the driver, the plugin's version and its options.
+    pub(super) fn description(&self) -> String {
         let (Instance { manifest, options, .. }, info) = (&*self.0.instance, self.info());
         format!(
             "{self} {}; {}; {}; {:?}; {:?}",
@@ -153,9 +193,8 @@ impl Device {
 
     /// Makes a call that frees something, on a handle that is therefore open.
     pub(super) fn tidy(&self, function: impl FnOnce(Table, abi::Device)) {
-        if let Some(Ok(handle)) = self.0.handle.get() {
-            let handle = lock(handle);
-            function(self.table(), *handle);
+        if let Some(Ok(Handle(table, handle))) = *lock(&self.0.handle) {
+            function(table, handle);
         }
     }
 
@@ -164,22 +203,32 @@ impl Device {
         cancel: Cancel,
         function: impl FnOnce(Table, abi::Device, &Call) -> Status,
     ) -> opdock_sdk::Result<()> {
-        let handle =
-            lock(self.0.handle.get_or_init(|| self.open()).as_ref().map_err(Clone::clone)?);
-        call(cancel, |call| function(self.table(), *handle, call))
+        let mut opened = lock(&self.0.handle);
+        let Handle(table, handle) =
+            opened.get_or_insert_with(|| self.open()).as_ref().map_err(Clone::clone)?;
+        call(cancel, |call| function(*table, *handle, call))
     }
 
-    fn open(&self) -> opdock_sdk::Result<Mutex<abi::Device>> {
-        let (mut handle, arena, options) =
-            (abi::Device::default(), Bump::new(), Options::default());
+    fn open(&self) -> opdock_sdk::Result<Handle> {
+        let lost = |why: String| opdock_sdk::Error::new(ErrorKind::DeviceLost, why);
+        let verdict = self.self_test().unwrap_or_default();
+        if verdict.fault.is_some() {
+            tracing::warn!("{self}: its self-test {verdict}");
+        }
+        if !verdict.is_usable() {
+            return Err(lost("it failed its self-test; --no-self-test uses it anyway".to_owned()));
+        }
+        let tiers_off = self.0.fixed_tiers_off.as_ref().unwrap_or(&verdict.tiers_off);
+        let options = Options(tiers_off.iter().map(|tier| (tier.clone(), "off".into())).collect());
+        let (mut handle, arena) = (abi::Device::default(), Bump::new());
         let (open, instance) = (entry!(self.table(), open_device), self.0.instance.handle);
         // SAFETY: the instance is live, and every pointer outlives the call.
         let opened = call(Cancel::never(), |call| unsafe {
             open(instance, self.0.index, options.lend(&arena), &mut handle, call)
         });
-        opened.map(|()| Mutex::new(handle)).map_err(|error| {
+        opened.map(|()| Handle(self.table(), handle)).map_err(|error| {
             tracing::warn!("{self} does not open: {error}");
-            opdock_sdk::Error::new(ErrorKind::DeviceLost, format_args!("it does not open: {error}"))
+            lost(format!("it does not open: {error}"))
         })
     }
 }

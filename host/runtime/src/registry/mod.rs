@@ -3,6 +3,7 @@
 
 mod buffer;
 mod builder;
+pub(crate) mod cache;
 mod device;
 mod executable;
 mod log;
@@ -11,6 +12,7 @@ mod plugin;
 mod probe;
 mod questions;
 mod search;
+mod standing;
 mod table;
 
 use std::path::{Path, PathBuf};

@@ -8,6 +8,7 @@ use opdock_sdk::wire::{Bump, Wire};
 use opdock_sdk::{Cancel, DeviceInfo, Options};
 
 use super::Device;
+use super::search::Candidate;
 use super::table::{Table, call, entry};
 
 /// An option that a plugin takes.
@@ -58,6 +59,9 @@ pub(super) struct Instance {
     pub options: Options,
     /// The plugin's own folder in the cache.
     pub cache_dir: Option<PathBuf>,
+    /// Whether its devices are tested before their first use.
+    pub self_test: bool,
+    pub library_bytes: u64,
 }
 
 impl Drop for Instance {
@@ -71,23 +75,34 @@ impl Drop for Instance {
 pub struct Plugin {
     instance: Arc<Instance>,
     path: PathBuf,
+    is_built_in: bool,
     devices: OnceLock<Result<Vec<Device>, String>>,
 }
 
 impl Plugin {
     pub(super) fn load(
         manifest: Manifest,
-        path: PathBuf,
+        Candidate { path, file }: &Candidate,
         options: Options,
         cache_dir: Option<PathBuf>,
+        self_test: bool,
     ) -> opdock_sdk::Result<Self> {
         let (mut handle, arena) = (abi::Instance::default(), Bump::new());
         let load = entry!(manifest.table, load);
         // SAFETY: every pointer outlives the call.
         call(Cancel::never(), |call| unsafe { load(options.lend(&arena), &mut handle, call) })?;
+        let library_bytes = file.metadata().map_or(0, |file| file.len());
         Ok(Self {
-            instance: Arc::new(Instance { manifest, handle, options, cache_dir }),
-            path,
+            instance: Arc::new(Instance {
+                manifest,
+                handle,
+                options,
+                cache_dir,
+                self_test,
+                library_bytes,
+            }),
+            is_built_in: path != file,
+            path: path.clone(),
             devices: OnceLock::new(),
         })
     }
@@ -105,6 +120,10 @@ impl Plugin {
     /// Where it was found; `builtin:NAME` for one inside the program.
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    pub(super) fn is_built_in(&self) -> bool {
+        self.is_built_in
     }
 
     /// The options that it takes.

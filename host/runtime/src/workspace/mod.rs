@@ -36,6 +36,8 @@ pub(crate) struct Shared {
     /// The best first.
     pub members: Vec<Member>,
     pub policy: Policy,
+    /// The CPU that a member's self-test compares it with.
+    pub referee: Option<Device>,
     pub loaded: Mutex<Loaded>,
     pub recorder: Mutex<Recorder>,
     pub ledger: Mutex<Ledger>,
@@ -56,7 +58,12 @@ pub struct Loaded {
 
 impl Workspace {
     pub(crate) fn new(registry: &Registry, policy: &Policy) -> Result<Self> {
-        Ok(Self::of(policy.members(registry)?, policy.clone()))
+        let mut members = policy.members(registry)?;
+        if policy.guard {
+            members.iter_mut().for_each(|member| member.device = member.device.as_it_is());
+        }
+        let referee = registry.referee(members.iter().map(|member| &member.device));
+        Ok(Self::of(members, policy.clone(), referee))
     }
 
     /// A workspace that has no choice to make, and so needs no calibration.
@@ -64,14 +71,16 @@ impl Workspace {
         Self::of(
             vec![Member { device: device.clone(), limit: None, preferred: false }],
             Policy::default(),
+            None,
         )
     }
 
-    fn of(members: Vec<Member>, policy: Policy) -> Self {
+    fn of(members: Vec<Member>, policy: Policy, referee: Option<Device>) -> Self {
         Self(Arc::new(Shared {
             ledger: Mutex::new(Ledger::new(budget::budgets(&members), members.len())),
             members,
             policy,
+            referee,
             loaded: Mutex::default(),
             recorder: Mutex::default(),
             turn: Mutex::default(),

@@ -20,8 +20,9 @@ pub struct Policy {
     /// Times every run, for [`Workspace::take_profile`](crate::Workspace::take_profile). Splits
     /// then run one at a time.
     pub profile: Option<ProfileMode>,
-    /// For testing plugins: lower no op, reuse no memory, fill it with `0xFF` bytes before each run, and put such
-    /// bytes around each tensor for [`Run::check_guards`](crate::Run::check_guards).
+    /// For testing plugins: ignore the self-test, lower no op, reuse no memory, fill it with `0xFF`
+    /// bytes before each run, and put such bytes around each tensor for
+    /// [`Run::check_guards`](crate::Run::check_guards).
     pub guard: bool,
 }
 

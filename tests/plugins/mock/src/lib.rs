@@ -24,8 +24,11 @@ opdock_sdk::export!(Mock: prepare, cost, r#async);
 impl Plugin for Mock {
     const NAME: &'static str = "mock";
     const VERSION: &'static str = "1";
-    const OPTIONS: &'static [OptionInfo] =
-        &[OptionInfo { name: "devices", help: "a JSON list, with an object for each device" }];
+    const OPTIONS: &'static [OptionInfo] = &[
+        OptionInfo { name: "devices", help: "a JSON list, with an object for each device" },
+        OptionInfo { name: "wide", help: "on (default) or off: a tier, when a device is opened" },
+        OptionInfo { name: "fast", help: "on (default) or off: another" },
+    ];
     type Device = Pretender;
 
     fn load(options: &Options) -> Result<Self> {
@@ -39,8 +42,12 @@ impl Plugin for Mock {
         Ok(self.0.iter().map(Spec::info).collect())
     }
 
-    fn open(&self, index: usize, _: &Options) -> Result<Pretender> {
-        let device = Pretender { index, spec: self.0[index].clone(), held: 0, queue: Vec::new() };
+    fn open(&self, index: usize, options: &Options) -> Result<Pretender> {
+        let mut spec = self.0[index].clone();
+        if !options.switch(&spec.wrong_with, true)? {
+            spec.wrong_op.clear();
+        }
+        let device = Pretender { index, spec, held: 0, queue: Vec::new() };
         device.enter("open");
         Ok(device)
     }
@@ -56,6 +63,8 @@ struct Pretender {
 struct Program {
     steps: Vec<Step>,
     scratch: Vec<(Memory, std::ops::Range<usize>, usize)>,
+    /// The f32 results to negate, each after its step.
+    spoilt: Vec<(Memory, std::ops::Range<usize>, usize)>,
     outcome: Mutex<Result<()>>,
 }
 
@@ -74,7 +83,11 @@ impl Pretender {
                 {
                     memory.bytes()[bytes.clone()].fill(0xFF);
                 }
-                step.run()
+                step.run()?;
+                for (memory, bytes, _) in program.spoilt.iter().filter(|(_, _, at)| *at == index) {
+                    memory.bytes()[bytes.clone()].chunks_mut(4).for_each(|value| value[3] ^= 0x80);
+                }
+                Ok(())
             });
             *program.outcome.lock().unwrap() = outcome;
         }
@@ -157,7 +170,7 @@ impl Device for Pretender {
         _: Cancel,
     ) -> Result<Arc<Program>> {
         self.enter("compile");
-        let (mut steps, mut scratch) = (Vec::new(), Vec::new());
+        let (mut steps, mut scratch, mut spoilt) = (Vec::new(), Vec::new(), Vec::new());
         for group in &subgraph.groups {
             check_disjoint(&group.nodes)?;
             let bytes = group.scratch.offset..group.scratch.offset + group.scratch.size;
@@ -168,10 +181,15 @@ impl Device for Pretender {
             );
             for node in &group.nodes {
                 self.select(node)?;
+                let memory =
+                    buffers.get(node.output().buffer).filter(|_| node.op == self.spec.wrong_op);
+                spoilt.extend(
+                    memory.map(|memory| (memory.clone(), node.output().byte_range(), steps.len())),
+                );
                 steps.push(Step::new(node, |id| buffers.get(id).cloned())?);
             }
         }
-        Ok(Arc::new(Program { steps, scratch, outcome: Mutex::new(Ok(())) }))
+        Ok(Arc::new(Program { steps, scratch, spoilt, outcome: Mutex::new(Ok(())) }))
     }
 
     fn run(&mut self, program: &mut Arc<Program>, _: Cancel) -> Result<()> {

@@ -27,6 +27,12 @@ pub struct Spec {
     pub panics_in: String,
     /// What its `prepare` does: `fuse`, or a fault: `reverse`, `drop` or `elide`.
     pub prepare: String,
+    pub driver: String,
+    /// `wide` and `fast` are tiers.
+    pub features: Vec<String>,
+    /// An op whose results get the wrong sign, unless the tier `wrong_with` is off.
+    pub wrong_op: String,
+    pub wrong_with: String,
 
     /// Whether it leaves its rates to calibration.
     pub is_uncalibrated: bool,
@@ -55,6 +61,10 @@ impl Default for Spec {
             claims_import: false,
             panics_in: String::new(),
             prepare: String::new(),
+            driver: "none".to_owned(),
+            features: Vec::new(),
+            wrong_op: String::new(),
+            wrong_with: String::new(),
             is_uncalibrated: false,
             launch: 20e-6,
             node: 2e-6,
@@ -81,8 +91,8 @@ impl Spec {
                 _ => DeviceKind::DiscreteGpu,
             },
             uuid: self.uuid.map(|byte| [byte; 16]),
-            driver: "none".to_owned(),
-            features: Vec::new(),
+            driver: self.driver.clone(),
+            features: self.features.clone(),
             heaps: heaps
                 .map(|(size, is_host_ram)| Heap { size, free: size, is_host_ram })
                 .collect(),
