@@ -1,5 +1,6 @@
 //! Generates a reply: the sampling flags, the loop, and the lines that report on it.
 
+use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
@@ -27,6 +28,18 @@ pub struct ReplyArgs {
     seed: Option<u64>,
 }
 
+impl ReplyArgs {
+    pub fn sampling(&self) -> Sampling {
+        let Self { temp, top_k, top_p, seed, .. } = *self;
+        Sampling {
+            temperature: temp,
+            top_k,
+            top_p,
+            seed: seed.unwrap_or_else(|| fastrand::u64(..)),
+        }
+    }
+}
+
 fn parse_temperature(text: &str) -> Result<f32> {
     let temperature: f32 = text.parse()?;
     ensure!(temperature.is_finite() && temperature >= 0.0, "it must be 0 or more");
@@ -40,9 +53,10 @@ fn parse_probability(text: &str) -> Result<f32> {
 }
 
 /// Why a reply ended.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub enum Stop {
     EndToken,
+    #[default]
     Length,
     ContextFull,
     Interrupted,
@@ -59,10 +73,13 @@ impl Stop {
     }
 }
 
+#[derive(Default)]
 pub struct Reply {
     /// The end token included.
     pub tokens: Vec<u32>,
     pub text: String,
+    /// What the model wrote on a channel for reasoning.
+    pub reasoning: String,
     pub stop: Stop,
     /// Tokens fed and the time that they took.
     pub prefill: Rate,
@@ -85,65 +102,94 @@ pub struct Generator<'a> {
     tokenizer: &'a Tokenizer,
     sampler: Sampler,
     max_tokens: usize,
+    /// Whether text is written as it comes.
+    streams: bool,
 }
 
 impl<'a> Generator<'a> {
-    pub fn new(context: Context, tokenizer: &'a Tokenizer, args: &ReplyArgs) -> Self {
-        let ReplyArgs { max_tokens, temp, top_k, top_p, seed } = *args;
-        let seed = seed.unwrap_or_else(|| fastrand::u64(..));
-        let sampler = Sampler::new(Sampling { temperature: temp, top_k, top_p, seed });
-        Self { context, tokenizer, sampler, max_tokens }
+    pub fn new(
+        context: Context,
+        tokenizer: &'a Tokenizer,
+        args: &ReplyArgs,
+        streams: bool,
+    ) -> Self {
+        let sampler = Sampler::new(args.sampling());
+        Self { context, tokenizer, sampler, max_tokens: args.max_tokens, streams }
     }
 
-    /// Replies to `prompt`, feeding only what the cache does not hold yet. If it `streams`, the text
-    /// goes to standard output as it comes.
+    /// Replies to `prompt`, feeding only what the cache does not hold yet. The next prompt will
+    /// start with the first `lasting` of its tokens.
     pub fn reply(
         &mut self,
         prompt: &[u32],
-        streams: bool,
+        lasting: usize,
         interrupted: &AtomicBool,
     ) -> Result<Reply> {
-        let show = |piece: &str| if streams { output::stream(piece) } else { Ok(()) };
-        let (prefill, decode) = Default::default();
-        let mut reply =
-            Reply { tokens: Vec::new(), text: String::new(), stop: Stop::Length, prefill, decode };
+        let mut reply = Reply::default();
         let mut stream = self.tokenizer.stream(prompt)?;
-        let fresh = &prompt[self.context.keep_prefix(0, prompt)?..];
+        let mark = if self.context.is_recurrent() { lasting } else { 0 };
+        let mut fed = self.context.keep_prefix(0, prompt)?;
         while reply.tokens.len() < self.max_tokens {
-            let next = reply.tokens.last().map_or(fresh, std::slice::from_ref);
+            if interrupted.load(Ordering::Relaxed) {
+                reply.stop = Stop::Interrupted;
+                break;
+            }
+            if fed == self.context.length() {
+                reply.stop = Stop::ContextFull;
+                break;
+            }
+            let (next, rate) = match reply.tokens.last() {
+                Some(last) => (std::slice::from_ref(last), &mut reply.decode),
+                None => {
+                    let end = if fed < mark { mark } else { prompt.len() };
+                    (&prompt[fed..end.min(fed + self.context.batch())], &mut reply.prefill)
+                }
+            };
             self.context.prepare(next.len(), |_| ())?;
             let start = Instant::now();
-            let token = self.sampler.sample(self.context.feed(0, next)?)?;
-            let rate = if reply.tokens.is_empty() { &mut reply.prefill } else { &mut reply.decode };
+            let candidates = self.context.feed_top(0, next)?;
+            fed += next.len();
+            let token =
+                (fed >= prompt.len()).then(|| self.sampler.choose(candidates)).transpose()?;
             *rate = Rate(rate.0 + next.len(), rate.1 + start.elapsed());
+            if fed == mark {
+                self.context.mark(0)?;
+            }
 
+            let Some(token) = token else { continue };
             reply.tokens.push(token);
             if self.tokenizer.is_end(token) {
                 reply.stop = Stop::EndToken;
                 break;
             }
-            let piece = stream.push(token)?;
-            reply.text += &piece;
-            show(&piece)?;
-            if interrupted.load(Ordering::Relaxed) {
-                reply.stop = Stop::Interrupted;
-                break;
-            }
-            if reply.tokens.len() < self.max_tokens
-                && self.context.tokens(0).len() == self.context.length()
-            {
-                reply.stop = Stop::ContextFull;
-                break;
-            }
+            reply.add(&stream.push(token)?, stream.is_reasoning(), self.streams)?;
         }
-        let rest = stream.finish()?;
-        show(&format!("{rest}\n"))?;
-        reply.text += &rest;
+        let is_reasoning = stream.is_reasoning();
+        reply.add(&stream.finish()?, is_reasoning, self.streams)?;
+        if self.streams {
+            output::stream("\n")?;
+        }
         Ok(reply)
     }
 }
 
 impl Reply {
+    /// If it `streams`, the answer goes to standard output, and reasoning to standard error.
+    fn add(&mut self, piece: &str, is_reasoning: bool, streams: bool) -> Result<()> {
+        let ends_reasoning =
+            self.text.is_empty() && !self.reasoning.is_empty() && !piece.is_empty();
+        if streams && is_reasoning {
+            io::stderr().write_all(output::escaped(piece, "\n\r\t").as_bytes())?;
+        } else if streams {
+            if ends_reasoning {
+                output::note("");
+            }
+            output::stream(piece)?;
+        }
+        *if is_reasoning { &mut self.reasoning } else { &mut self.text } += piece;
+        Ok(())
+    }
+
     /// Says how fast it came, and why it ended if the model did not end it.
     pub fn report(&self) {
         let speed = |rate: Rate| {

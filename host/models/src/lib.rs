@@ -33,7 +33,7 @@ pub use error::{Error, Result};
 pub use files::{Checkpoint, StoredTensor};
 pub use hub::{Hub, Progress};
 pub use model::Model;
-pub use sample::{Sampler, Sampling};
+pub use sample::{Candidate, Sampler, Sampling};
 pub use text::{Message, TextStream, Tokenizer};
 
 /// The model that the command line uses unless it is given another.

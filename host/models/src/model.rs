@@ -1,22 +1,20 @@
-//! A checkpoint whose architecture is known, and the graphs of its steps.
+//! A checkpoint whose architecture is known.
 
 use std::sync::Arc;
 
-use opdock::{Graph, Value, Workspace};
+use opdock::Workspace;
 
 use crate::arch::Architecture;
 use crate::config::Config;
 use crate::context::{Context, ContextOptions};
 use crate::error::Result;
 use crate::files::Checkpoint;
-use crate::net::{Bucket, Cache, Input, Net};
-use crate::weights::Weights;
 
 /// A language model. Its weights stay on disk until a [`Context`] first runs it.
 #[derive(Clone)]
 pub struct Model {
-    checkpoint: Arc<Checkpoint>,
-    architecture: &'static Architecture,
+    pub(crate) checkpoint: Arc<Checkpoint>,
+    pub(crate) architecture: &'static Architecture,
     config: Config,
 }
 
@@ -51,32 +49,5 @@ impl Model {
     /// Places the model and a cache on the workspace's devices. Nothing is allocated yet.
     pub fn context(&self, workspace: Workspace, options: ContextOptions) -> Result<Context> {
         Context::new(self, workspace, options)
-    }
-}
-
-/// The graph of one step.
-pub(crate) struct StepGraph {
-    pub(crate) graph: Graph,
-    pub(crate) inputs: Vec<(Input, Value)>,
-    pub(crate) logits: Value,
-}
-
-/// Builds steps of any size over one set of weights and one cache.
-pub(crate) struct StepBuilder {
-    pub(crate) model: Model,
-    weights: Weights,
-    pub(crate) cache: Cache,
-}
-
-impl StepBuilder {
-    pub(crate) fn new(model: &Model, cache: Cache) -> Self {
-        let weights = Weights::new(Arc::clone(&model.checkpoint), &model.architecture.layout);
-        Self { model: model.clone(), weights, cache }
-    }
-
-    pub(crate) fn build(&mut self, bucket: Bucket) -> Result<StepGraph> {
-        let mut net = Net::new(&self.model.config, &mut self.weights, &mut self.cache, bucket);
-        let logits = (self.model.architecture.build)(&mut net)?;
-        Ok(StepGraph { graph: net.graph, inputs: net.inputs, logits })
     }
 }

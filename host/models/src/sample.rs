@@ -21,6 +21,30 @@ impl Default for Sampling {
     }
 }
 
+impl Sampling {
+    /// How many of the likeliest tokens it chooses from, as a context's
+    /// [`top_k`](crate::ContextOptions::top_k); 0 is all.
+    pub fn candidates(&self) -> usize {
+        if self.temperature <= 0.0 { 1 } else { self.top_k }
+    }
+}
+
+/// A token that may come next.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Candidate {
+    /// Its id.
+    pub token: u32,
+    /// Its logit.
+    pub logit: f32,
+}
+
+impl Candidate {
+    /// Every token, from a whole row of logits.
+    pub(crate) fn all(logits: &[f32]) -> impl Iterator<Item = Self> {
+        (0..).zip(logits).map(|(token, &logit)| Self { token, logit })
+    }
+}
+
 /// A seeded source of choices.
 pub struct Sampler {
     sampling: Sampling,
@@ -35,26 +59,35 @@ impl Sampler {
         Self { sampling, random: fastrand::Rng::with_seed(sampling.seed), candidates: Vec::new() }
     }
 
-    /// Chooses a token. Of equal logits, the first ranks higher.
+    /// Chooses a token from a whole row of logits. Of equal ones, the first ranks higher.
     pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
-        let Sampling { temperature, top_k, top_p, .. } = self.sampling;
-        let best = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-        if !best.is_finite() || logits.iter().fold(false, |found, logit| found | logit.is_nan()) {
+        self.draw(Candidate::all(logits))
+    }
+
+    /// Chooses one of the candidates that [`feed_top`](crate::Context::feed_top) gave.
+    pub fn choose(&mut self, candidates: &[Candidate]) -> Result<u32> {
+        self.draw(candidates.iter().copied())
+    }
+
+    fn draw(&mut self, offered: impl Iterator<Item = Candidate>) -> Result<u32> {
+        let Sampling { temperature, top_p, .. } = self.sampling;
+        let (candidates, top_k) = (&mut self.candidates, self.sampling.candidates());
+        candidates.clear();
+        candidates.extend(offered.map(|Candidate { token, logit }| (token, logit)));
+        let best = candidates.iter().map(|&(_, logit)| logit).fold(f32::NEG_INFINITY, f32::max);
+        if !best.is_finite() || candidates.iter().any(|(_, logit)| logit.is_nan()) {
             return Err(Error::Invalid(
                 "the model's logits are not finite; its weights may be damaged".into(),
             ));
         }
-        if temperature <= 0.0 {
-            return Ok(logits.iter().take_while(|&&logit| logit != best).count() as u32);
-        }
 
         let likelier = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
-        let candidates = &mut self.candidates;
-        candidates.clear();
-        candidates.extend((0..).zip(logits.iter().copied()));
         if (1..candidates.len()).contains(&top_k) {
             candidates.select_nth_unstable_by(top_k, likelier);
             candidates.truncate(top_k);
+        }
+        if let [(only, _)] = candidates[..] {
+            return Ok(only);
         }
         candidates.sort_unstable_by(likelier);
         for (_, value) in candidates.iter_mut() {

@@ -1,16 +1,17 @@
 //! `opdock chat`: a conversation, in which each turn feeds only what the cache does not hold.
 
+use std::io::{self, IsTerminal};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use opdock_models::{ContextOptions, Message, Tokenizer};
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 use serde_json::json;
 
 use crate::global::Global;
-use crate::model::ModelArgs;
+use crate::model::{ModelArgs, holding};
 use crate::reply::{Generator, ReplyArgs};
 use crate::{output, placement};
 
@@ -32,32 +33,92 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
         tokenizer.has_chat_template(),
         "the model has no chat template; `run` continues plain text"
     );
-    let mut context =
-        model.context(workspace, args.model.options(&model, ContextOptions::DEFAULT_LENGTH))?;
+    let top_k = args.reply.sampling().candidates();
+    let options =
+        ContextOptions { top_k, ..args.model.options(&model, ContextOptions::DEFAULT_LENGTH) };
+    let mut context = model.context(workspace, options)?;
     placement::load(&mut context, 1)?;
-    let mut generator = Generator::new(context, &tokenizer, &args.reply);
+    // Old turns make way for a reply of this length.
+    let room = context.length() - args.reply.max_tokens.min(context.length() / 4);
+    let mut generator = Generator::new(context, &tokenizer, &args.reply, !global.json);
 
     let interrupted = Arc::new(AtomicBool::new(false));
     signal_hook::flag::register(signal_hook::consts::SIGINT, Arc::clone(&interrupted))?;
     let mut editor =
         DefaultEditor::with_config(rustyline::Config::builder().auto_add_history(true).build())?;
-    let mut messages: Vec<_> =
-        args.system.iter().map(|text| Message::new("system", text)).collect();
+    let system = args.system.iter().map(|text| Message::new("system", text));
+    let mut conversation = Conversation {
+        tokenizer: &tokenizer,
+        system: system.collect(),
+        turns: Vec::new(),
+        forgotten: 0,
+    };
     loop {
-        match editor.readline(if global.json { "" } else { "> " }) {
-            Ok(line) if !line.trim().is_empty() => messages.push(Message::new("user", line)),
+        let line = match editor.readline(if global.json { "" } else { "> " }) {
+            Ok(line) if !line.trim().is_empty() => line,
             Ok(_) | Err(ReadlineError::Interrupted) => continue,
             Err(ReadlineError::Eof) => break,
             Err(error) => return Err(error.into()),
+        };
+        let asked = Message::new("user", line.trim_start_matches('\u{feff}'));
+        let (forgotten, prompt) = conversation.prompt(&asked, room)?;
+        match holding(prompt.len(), options).context("the message is too long") {
+            Err(error) if io::stdin().is_terminal() => {
+                output::note(format_args!("error: {error:#}"));
+                continue;
+            }
+            fits => fits?,
+        };
+        if std::mem::replace(&mut conversation.forgotten, forgotten) < forgotten {
+            output::note("note: the context is full, so the oldest turns are forgotten");
         }
-        let prompt = tokenizer.encode_chat(&messages)?;
         interrupted.store(false, Ordering::Relaxed);
-        let reply = generator.reply(&prompt, !global.json, &interrupted)?;
+        let reply =
+            generator.reply(&prompt, conversation.lasting(&asked, &prompt)?, &interrupted)?;
         reply.report();
-        messages.push(Message::new("assistant", reply.text));
+        if !reply.tokens.is_empty() {
+            conversation.turns.push([asked, Message::new("assistant", reply.text)]);
+        }
     }
     if global.json {
-        output::json(&json!({ "messages": messages }))?;
+        output::json(&json!({ "messages": conversation.messages(0, &[]) }))?;
     }
     Ok(())
+}
+
+struct Conversation<'a> {
+    tokenizer: &'a Tokenizer,
+    system: Vec<Message>,
+    /// Each message with its reply.
+    turns: Vec<[Message; 2]>,
+    /// How many of the first turns the model no longer sees.
+    forgotten: usize,
+}
+
+impl Conversation<'_> {
+    fn messages(&self, first_turn: usize, then: &[Message]) -> Vec<Message> {
+        [&self.system, self.turns[first_turn..].as_flattened(), then].concat()
+    }
+
+    /// The turns to forget, and the prompt for the reply to `asked`. One that is longer than `room`
+    /// is cut to half of that, since forgetting anything means feeding all the rest again.
+    fn prompt(&self, asked: &Message, room: usize) -> Result<(usize, Vec<u32>)> {
+        let (mut first, mut limit) = (self.forgotten, room);
+        loop {
+            let messages = self.messages(first, std::slice::from_ref(asked));
+            let prompt = self.tokenizer.encode_chat(&messages)?;
+            if prompt.len() <= limit || first == self.turns.len() {
+                return Ok((first, prompt));
+            }
+            (first, limit) = (first + 1, room / 2);
+        }
+    }
+
+    /// How much of `prompt` the next one will start with. A template may write a past turn
+    /// otherwise than the last, as Qwen's do by leaving out its reasoning.
+    fn lasting(&self, asked: &Message, prompt: &[u32]) -> Result<usize> {
+        let later = [asked.clone(), Message::new("assistant", "…"), asked.clone()];
+        let next = self.tokenizer.encode_chat(&self.messages(self.forgotten, &later))?;
+        Ok(prompt.iter().zip(next).take_while(|&(&now, next)| now == next).count())
+    }
 }

@@ -29,7 +29,7 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
     let mut types = BTreeMap::<_, (usize, usize)>::new();
     for tensor in checkpoint.tensors().values() {
         let (count, bytes) = types.entry(tensor.dtype.name()).or_default();
-        (*count, *bytes) = (*count + 1, *bytes + tensor.bytes().len());
+        (*count, *bytes) = (*count + 1, *bytes + tensor.size());
     }
     // A model that opdock cannot run is still worth a look.
     let model = Model::new(checkpoint).map_err(|error| error.to_string());

@@ -1,7 +1,7 @@
 //! `opdock logits`: writes the logits after each of some tokens, as a NumPy file.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{Seek, SeekFrom, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -10,41 +10,63 @@ use serde_json::json;
 
 use crate::global::Global;
 use crate::model::{ModelArgs, holding};
-use crate::output;
+use crate::{output, placement};
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
-    /// The token ids
-    #[arg(long, value_name = "1,2,3", value_parser = parse_tokens)]
-    tokens: Box<[u32]>,
-    /// The .npy file to write: f32 [tokens, vocabulary]
+    /// The token ids; if it is repeated, sequences that are fed together
+    #[arg(long, value_name = "1,2,3", value_parser = parse_tokens, required = true)]
+    tokens: Vec<Box<[u32]>>,
+    /// The .npy file to write: f32 [tokens, vocabulary], one sequence after another
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
 }
 
 pub fn run(args: &Args, global: &Global) -> Result<()> {
     let workspace = global.workspace()?;
-    let (model, count) = (args.model.open()?, args.tokens.len());
-    let options = holding(count, args.model.options(&model, count))?;
-    let options = ContextOptions { all_logits: true, batch: options.batch.min(count), ..options };
+    let model = args.model.open()?;
+    let lengths = args.tokens.iter().map(|tokens| tokens.len());
+    let (count, longest) = (lengths.clone().sum(), lengths.max().unwrap_or_default());
+    let options = holding(longest, args.model.options(&model, longest))?;
+    let (sequences, batch) = (args.tokens.len(), options.batch.min(count));
+    let options = ContextOptions { all_logits: true, sequences, batch, ..options };
     let mut context = model.context(workspace, options)?;
-    context.check_tokens(&args.tokens)?;
+    context.check_tokens(&args.tokens.concat())?;
 
-    let shape = [count, context.vocabulary()];
+    let shape @ [_, vocabulary] = [count, context.vocabulary()];
     let unwritable = || format!("cannot write {}", args.output.display());
     let mut file = File::create(&args.output).with_context(unwritable)?;
-    file.write_all(&npy_header(shape)).with_context(unwritable)?;
-    let entries: Vec<_> = args.tokens.iter().map(|&token| Entry { sequence: 0, token }).collect();
-    for batch in entries.chunks(context.batch()) {
-        file.write_all(bytemuck::cast_slice(context.feed_batch(batch)?))
-            .with_context(unwritable)?;
+    let header = npy_header(shape);
+    file.write_all(&header).with_context(unwritable)?;
+    placement::load(&mut context, 0)?;
+    let (rows, entries) = in_turns(&args.tokens);
+    let mut next_row = 0;
+    for (rows, entries) in rows.chunks(batch).zip(entries.chunks(batch)) {
+        for (&row, logits) in rows.iter().zip(context.feed_batch(entries)?.chunks(vocabulary)) {
+            // One sequence needs no seeking, and so may go to a pipe.
+            if std::mem::replace(&mut next_row, row + 1) != row {
+                let offset = header.len() + row * size_of_val(logits);
+                file.seek(SeekFrom::Start(offset as u64)).with_context(unwritable)?;
+            }
+            file.write_all(bytemuck::cast_slice(logits)).with_context(unwritable)?;
+        }
     }
     if global.json {
         output::json(&json!({ "output": args.output.to_string_lossy(), "shape": shape }))?;
     }
     Ok(())
+}
+
+/// Every sequence's first token, then every second one, and so on, with their rows in the file.
+fn in_turns(sequences: &[Box<[u32]>]) -> (Vec<usize>, Vec<Entry>) {
+    let entries = sequences.iter().enumerate().flat_map(|(sequence, tokens)| {
+        tokens.iter().map(move |&token| Entry { sequence, token }).enumerate()
+    });
+    let mut entries: Vec<_> = entries.enumerate().collect();
+    entries.sort_by_key(|&(_, (position, _))| position);
+    entries.into_iter().map(|(row, (_, entry))| (row, entry)).unzip()
 }
 
 /// Ids between commas or spaces, so that a list pasted from Python or JSON works too.

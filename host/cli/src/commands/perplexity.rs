@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::global::Global;
 use crate::model::ModelArgs;
-use crate::output;
+use crate::{output, placement};
 
 /// The window, unless `--context` gives another.
 const WINDOW: usize = 512;
@@ -26,8 +26,8 @@ pub struct Args {
 
 pub fn run(args: &Args, global: &Global) -> Result<()> {
     let workspace = global.workspace()?;
-    let text =
-        std::fs::read_to_string(&args.text).with_context(|| args.text.display().to_string())?;
+    let unreadable = || format!("cannot read {} as UTF-8 text", args.text.display());
+    let text = std::fs::read_to_string(&args.text).with_context(unreadable)?;
     let model = args.model.open()?;
     let tokenizer = Tokenizer::load(model.checkpoint())?;
     let (start, tokens) =
@@ -39,6 +39,7 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
     let window = context.length().min(tokens.len());
     ensure!(window >= 3, "a window of {window} tokens is too short to score");
     context.check_tokens(&tokens)?;
+    placement::load(&mut context, window / 2)?;
 
     let (mut surprise, mut scored) = (0.0, 0);
     for tokens in tokens.chunks_exact(window) {

@@ -48,11 +48,12 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
     let options = args.model.options(&model, prompt.len().saturating_add(max_tokens));
     let mut options = holding(prompt.len(), options).context("the prompt is too long")?;
     options.batch = options.batch.min(prompt.len());
+    options.top_k = args.reply.sampling().candidates();
     let mut context = model.context(profiler.workspace.clone(), options)?;
     placement::load(&mut context, prompt.len())?;
 
-    let mut generator = Generator::new(context, &tokenizer, &args.reply);
-    let reply = generator.reply(&prompt, !global.json, &AtomicBool::new(false))?;
+    let mut generator = Generator::new(context, &tokenizer, &args.reply, !global.json);
+    let reply = generator.reply(&prompt, 0, &AtomicBool::new(false))?;
     profiler.keep_first(prompt.len().div_ceil(options.batch), "prefill");
     profiler.keep("decode");
     profiler.finish(global.json.then(|| {
@@ -60,6 +61,7 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
             "prompt_ids": prompt,
             "generated_ids": reply.tokens,
             "text": reply.text,
+            "reasoning": reply.reasoning,
             "stop": reply.stop.name(),
             "prefill_tps": reply.prefill.per_second(),
             "decode_tps": reply.decode.per_second(),
@@ -71,8 +73,8 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
 
 fn piped_prompt() -> Result<String> {
     ensure!(!io::stdin().is_terminal(), "give a prompt, as an argument or through a pipe");
-    let text =
-        io::read_to_string(io::stdin()).context("cannot read the prompt from standard input")?;
+    let text = io::read_to_string(io::stdin())
+        .context("cannot read the prompt, as UTF-8 text, from standard input")?;
     // As a shell's $(…) does, so that `echo` adds nothing to the prompt.
     let text = text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
     ensure!(!text.is_empty(), "give a prompt, as an argument or through a pipe");

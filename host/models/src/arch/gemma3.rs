@@ -1,10 +1,10 @@
 //! Gemma 3's text model: a norm on both sides of each block, and a window in five layers of six.
 
 use opdock::ops::RopePairs;
-use opdock::{Array, Graph, Value};
+use opdock::{Array, Value};
 
 use super::Architecture;
-use crate::config::{Config, Keys, Window};
+use crate::config::{Activation, Config, Keys, Pattern, Rope, Window};
 use crate::error::Result;
 use crate::files::StoredTensor;
 use crate::net::Net;
@@ -14,8 +14,11 @@ use crate::weights::{Layout, Name};
 pub(super) const GEMMA3: Architecture = Architecture {
     name: "gemma3",
     model_types: &["gemma3_text", "gemma3"],
-    activations: &["gelu_pytorch_tanh"],
+    activation: Activation::GELU,
     defaults: &[
+        ("hidden_size", 2304.0),
+        ("num_hidden_layers", 26.0),
+        ("sliding_window", 4096.0),
         ("num_attention_heads", 8.0),
         ("num_key_value_heads", 4.0),
         ("head_dim", 256.0),
@@ -49,11 +52,14 @@ fn configure(keys: &Keys, config: &mut Config) -> Result<()> {
         if config.layers == LAYERS_OF_27B { config.width / config.heads } else { config.head_size };
     config.attention_scale =
         keys.get("", &["query_pre_attn_scalar"])?.unwrap_or(usual as f32).powf(-0.5);
-    let local_base = keys.get(
-        "rope.freq_base_swa",
-        &["rope_parameters/sliding_attention/rope_theta", "rope_local_base_freq"],
-    )?;
-    config.window = Window::read(keys, config.rope.plain(local_base.unwrap_or(10_000.0)), Some(6))?;
+    let rope = if keys.is_compound("rope_parameters/sliding_attention") {
+        let Config { head_size, trained_context, .. } = *config;
+        Rope::read(keys, "sliding_attention", head_size, trained_context, config.rope.pairs)?
+    } else {
+        let base = keys.get("rope.freq_base_swa", &["rope_local_base_freq"])?;
+        config.rope.plain(base.unwrap_or(10_000.0))
+    };
+    config.window = Window::read(keys, rope, Pattern::AllButEvery(6))?;
     Ok(())
 }
 
@@ -62,7 +68,7 @@ fn build(net: &mut Net) -> Result<Value> {
     let mut x = net.graph.scale(x, (net.config.width as f32).sqrt())?;
     while net.next_layer() {
         let h = net.rms_normalise("attn_norm", x)?;
-        let [q, k, v] = net.project_heads(h)?;
+        let [q, k, v] = net.project_heads(h, 1)?;
         let q = net.rms_normalise("attn_q_norm", q).and_then(|q| net.rotate("rope_q", q))?;
         let k = net.rms_normalise("attn_k_norm", k).and_then(|k| net.rotate("rope_k", k))?;
         let h = net.attend(q, k, v)?;
@@ -70,7 +76,7 @@ fn build(net: &mut Net) -> Result<Value> {
         x = net.add_attention(x, h)?;
 
         let h = net.rms_normalise("ffn_norm", x)?;
-        let h = net.gated_feed_forward(h, Graph::geglu)?;
+        let h = net.gated_feed_forward(h)?;
         let h = net.rms_normalise("post_ffw_norm", h)?;
         x = net.graph.named("ffn_residual").add(h, x)?;
     }

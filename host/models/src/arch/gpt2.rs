@@ -4,7 +4,7 @@ use opdock::ops::RopePairs;
 use opdock::{Array, Value};
 
 use super::Architecture;
-use crate::config::{Config, Keys};
+use crate::config::{Activation, Config, Keys};
 use crate::error::Result;
 use crate::files::StoredTensor;
 use crate::net::Net;
@@ -14,7 +14,7 @@ use crate::weights::{Layout, Name};
 pub(super) const GPT2: Architecture = Architecture {
     name: "gpt2",
     model_types: &["gpt2"],
-    activations: &["gelu_new", "gelu_pytorch_tanh"],
+    activation: Activation::GELU,
     defaults: &[("layer_norm_epsilon", 1e-5), ("n_positions", 1024.0)],
     gguf_pairs: RopePairs::Halves,
     layout: Layout {
@@ -42,9 +42,7 @@ fn convert(name: Name, tensor: &StoredTensor) -> Option<Result<Array>> {
 }
 
 fn configure(keys: &Keys, config: &mut Config) -> Result<()> {
-    if keys.get("", &["scale_attn_by_inverse_layer_idx"])? == Some(true) {
-        return Err(keys.settings.error("scale_attn_by_inverse_layer_idx is not supported"));
-    }
+    config.scales_by_depth = keys.get("", &["scale_attn_by_inverse_layer_idx"])? == Some(true);
     if keys.get("", &["scale_attn_weights"])? == Some(false) {
         config.attention_scale = 1.0;
     }
@@ -56,13 +54,13 @@ fn build(net: &mut Net) -> Result<Value> {
     let mut x = net.graph.add(tokens, positions)?;
     while net.next_layer() {
         let h = net.normalise("attn_norm", x)?;
-        let [q, k, v] = net.project_heads_at_once(h)?;
+        let [q, k, v] = net.project_heads(h, 1)?;
         let h = net.attend(q, k, v)?;
         x = net.add_attention(x, h)?;
 
         let h = net.normalise("ffn_norm", x)?;
         let h = net.linear("ffn_up", h, None)?;
-        let h = net.graph.named("ffn_gelu").gelu(h)?;
+        let h = (net.config.activation.plain)(net.graph.named("ffn_act"), h)?;
         let h = net.linear("ffn_down", h, Some(net.config.width))?;
         x = net.graph.named("ffn_residual").add(h, x)?;
     }

@@ -4,9 +4,9 @@ use opdock::ops::RopePairs;
 use opdock::{Array, Graph, Op, Unary, Value};
 
 use super::Architecture;
-use crate::config::{Config, Keys, Window};
+use crate::config::{Activation, Config, Keys, Pattern, Window};
 use crate::error::Result;
-use crate::files::StoredTensor;
+use crate::files::{StoredTensor, mxfp4};
 use crate::net::Net;
 use crate::weights::convert::{columns, copied, floats, transposed};
 use crate::weights::{Layout, Name};
@@ -14,8 +14,13 @@ use crate::weights::{Layout, Name};
 pub(super) const GPT_OSS: Architecture = Architecture {
     name: "gpt-oss",
     model_types: &["gpt_oss"],
-    activations: &["silu"],
-    defaults: &[("head_dim", 64.0), ("rope_theta", 150_000.0), ("rms_norm_eps", 1e-5)],
+    activation: CLAMPED,
+    defaults: &[
+        ("sliding_window", 128.0),
+        ("head_dim", 64.0),
+        ("rope_theta", 150_000.0),
+        ("rms_norm_eps", 1e-5),
+    ],
     gguf_pairs: RopePairs::Halves,
     layout: Layout {
         renames: &[
@@ -35,7 +40,10 @@ pub(super) const GPT_OSS: Architecture = Architecture {
     build,
 };
 
-/// The experts' matrices are `[inputs, outputs]`, and the gate's outputs alternate with up's.
+const CLAMPED: Activation = Activation { plain: Graph::gelu_quick, gated: clamped_glu };
+
+/// The gate's outputs alternate with up's. The experts' matrices are `[inputs, outputs]`, unless
+/// they are quantised.
 fn convert(name: Name, tensor: &StoredTensor) -> Option<Result<Array>> {
     let (first, step) = match name.part {
         "ffn_gate_exps" => (0, 2),
@@ -43,6 +51,9 @@ fn convert(name: Name, tensor: &StoredTensor) -> Option<Result<Array>> {
         "ffn_down_exps" => (0, 1),
         _ => return None,
     };
+    if let Some(blocks) = mxfp4::rows(tensor, first, step) {
+        return Some(blocks.map_err(Into::into));
+    }
     let ours = |whole| columns(whole, first, step);
     Some(match name.kind {
         "bias" => floats(tensor, |value| value).and_then(ours),
@@ -51,7 +62,9 @@ fn convert(name: Name, tensor: &StoredTensor) -> Option<Result<Array>> {
 }
 
 fn configure(keys: &Keys, config: &mut Config) -> Result<()> {
-    config.window = Window::read(keys, config.rope.clone(), Some(2))?;
+    // Its config.json names silu, which transformers does not use either.
+    config.activation = CLAMPED;
+    config.window = Window::read(keys, config.rope.clone(), Pattern::AllButEvery(2))?;
     Ok(())
 }
 
@@ -69,5 +82,5 @@ fn clamped_glu(graph: &mut Graph, gate: Value, up: Value) -> opdock::Result<Valu
 }
 
 fn build(net: &mut Net) -> Result<Value> {
-    super::llama::build_with(net, "post_attention_norm", clamped_glu)
+    super::llama::build_with(net, "post_attention_norm")
 }

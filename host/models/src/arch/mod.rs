@@ -10,18 +10,19 @@ mod qwen35;
 use opdock::Value;
 use opdock::ops::RopePairs;
 
-use crate::config::{Config, Keys};
+use crate::config::{Activation, Config, Keys};
 use crate::error::Result;
 use crate::files::Checkpoint;
 use crate::net::Net;
 use crate::weights::Layout;
 
-const ARCHITECTURES: [&Architecture; 8] = [
+const ARCHITECTURES: [&Architecture; 9] = [
     &llama::LLAMA,
     &llama::QWEN2,
     &qwen3::QWEN3,
     &qwen3::QWEN3_MOE,
     &qwen35::QWEN35,
+    &qwen35::QWEN35_MOE,
     &gemma3::GEMMA3,
     &gpt_oss::GPT_OSS,
     &gpt2::GPT2,
@@ -33,8 +34,8 @@ pub(crate) struct Architecture {
     pub(crate) name: &'static str,
     /// Its values of `model_type` in config.json.
     pub(crate) model_types: &'static [&'static str],
-    /// What config.json may call the activation that `build` uses.
-    pub(crate) activations: &'static [&'static str],
+    /// The function in its feed-forward, unless config.json names another.
+    pub(crate) activation: Activation,
     /// What transformers assumes where config.json is silent.
     pub(crate) defaults: &'static [(&'static str, f64)],
     /// How its GGUF files pair values for rope. Safetensors always pair the halves.

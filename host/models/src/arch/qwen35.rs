@@ -1,6 +1,6 @@
 //! Qwen3.5's text model: gated delta nets, with gated attention in every fourth layer.
 
-use opdock::{Array, Graph, TensorType, Value};
+use opdock::{Array, TensorType, Value};
 
 use super::Architecture;
 use super::llama::QWEN2;
@@ -35,17 +35,19 @@ pub(super) const QWEN35: Architecture = Architecture {
     ..QWEN2
 };
 
+/// It has experts, and one more that every token visits.
+pub(super) const QWEN35_MOE: Architecture =
+    Architecture { name: "qwen35moe", model_types: &["qwen3_5_moe_text", "qwen3_5_moe"], ..QWEN35 };
+
 fn convert(name: Name, tensor: &StoredTensor) -> Option<Result<Array>> {
+    let squeezed = |shape: &[usize]| {
+        let values = floats(tensor, |value| value)?;
+        Ok(Array::from_bytes(TensorType::new(values.dtype, shape), values.into_bytes())?)
+    };
     match (name.part, &tensor.shape[..]) {
         ("ssm_a", _) => Some(floats(tensor, |logarithm| -logarithm.exp())),
-        ("ssm_conv1d", &[channels, 1, taps]) => {
-            Some(floats(tensor, |value| value).and_then(|kernel| {
-                Ok(Array::from_bytes(
-                    TensorType::new(kernel.dtype, [channels, taps]),
-                    kernel.into_bytes(),
-                )?)
-            }))
-        }
+        ("ssm_conv1d", &[channels, 1, taps]) => Some(squeezed(&[channels, taps])),
+        ("ffn_gate_inp_shexp", &[1, width]) => Some(squeezed(&[width])),
         ("ssm_norm", _) => None,
         _ => super::gemma3::gains_from_zero(name, tensor),
     }
@@ -70,7 +72,7 @@ fn build(net: &mut Net) -> Result<Value> {
         x = net.add_attention(x, h)?;
 
         let h = net.rms_normalise("post_attention_norm", x)?;
-        let h = net.gated_feed_forward(h, Graph::swiglu)?;
+        let h = net.gated_feed_forward(h)?;
         x = net.graph.named("ffn_residual").add(h, x)?;
     }
     let x = net.rms_normalise("output_norm", x)?;
@@ -79,10 +81,9 @@ fn build(net: &mut Net) -> Result<Value> {
 
 /// Each query head comes with a gate, which scales that head's result.
 fn gated_attention(net: &mut Net, x: Value) -> Result<Value> {
-    let Config { heads, kv_heads, head_size, .. } = *net.config;
-    let q_and_gate = net.project("attn_q", x, heads, 2 * head_size)?;
-    let k = net.project("attn_k", x, kv_heads, head_size)?;
-    let v = net.project("attn_v", x, kv_heads, head_size)?;
+    let Config { heads, head_size, .. } = *net.config;
+    let [q_and_gate, k, v] = net.project_heads(x, 2)?;
+    let q_and_gate = net.graph.reshape(q_and_gate, vec![-1, heads as i64, 2 * head_size as i64])?;
     let q = net.graph.slice(q_and_gate, 2, 0, head_size as i64)?;
     let q = net.rms_normalise("attn_q_norm", q).and_then(|q| net.rotate("rope_q", q))?;
     let k = net.rms_normalise("attn_k_norm", k).and_then(|k| net.rotate("rope_k", k))?;

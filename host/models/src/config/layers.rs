@@ -3,29 +3,34 @@
 use super::{Keys, Rope};
 use crate::error::Result;
 
-/// Which layers are of one kind. It repeats.
+/// Which layers are of one kind.
 #[derive(Clone, Debug)]
-pub(crate) struct Pattern(Vec<bool>);
+pub(crate) enum Pattern {
+    /// Whether each is; the list repeats.
+    Listed(Vec<bool>),
+    /// All but every `n`th; with 0, all.
+    AllButEvery(usize),
+    /// This one and all that follow.
+    From(usize),
+}
 
 impl Pattern {
-    /// The layers that the settings list as `kind`. With no list, all but every `period`th layer;
-    /// with no period either, all.
-    fn read(keys: &Keys, kind: &str, period: Option<usize>) -> Result<Self> {
-        const MAX_PERIOD: usize = 1 << 12;
-
-        let listed =
-            keys.get::<Vec<String>>("", &["layer_types"])?.filter(|kinds| !kinds.is_empty());
-        Ok(Self(match (listed, period) {
-            (Some(kinds), _) => kinds.iter().map(|listed| listed == kind).collect(),
-            (None, Some(period @ 1..=MAX_PERIOD)) => {
-                (1..=period).map(|layer| layer != period).collect()
-            }
-            (None, _) => vec![true],
-        }))
+    /// The layers that config.json lists as `kind`, or that GGUF marks in the list `flags`.
+    fn listed(keys: &Keys, kind: &str, flags: &str) -> Result<Option<Self>> {
+        let listed = match keys.get::<Vec<String>>("", &["layer_types"])? {
+            Some(kinds) => Some(kinds.iter().map(|listed| listed == kind).collect()),
+            None if keys.is_compound(flags) => keys.get::<Vec<bool>>(flags, &[])?,
+            None => None,
+        };
+        Ok(listed.filter(|listed| !listed.is_empty()).map(Self::Listed))
     }
 
     pub(crate) fn has(&self, layer: Option<usize>) -> bool {
-        layer.is_some_and(|layer| self.0[layer % self.0.len()])
+        layer.is_some_and(|layer| match self {
+            Self::Listed(listed) => listed[layer % listed.len()],
+            Self::AllButEvery(period) => !(layer + 1).is_multiple_of(*period),
+            Self::From(first) => layer >= *first,
+        })
     }
 }
 
@@ -39,13 +44,19 @@ pub(crate) struct Window {
 }
 
 impl Window {
-    /// The window, if the model has one. `period` is the architecture's usual one.
-    pub(crate) fn read(keys: &Keys, rope: Rope, period: Option<usize>) -> Result<Option<Self>> {
+    /// The window, if the model has one. It is in the `usual` layers unless the settings name others.
+    pub(crate) fn read(keys: &Keys, rope: Rope, usual: Pattern) -> Result<Option<Self>> {
+        const PATTERN: &str = "attention.sliding_window_pattern";
+
         let size = keys.get("attention.sliding_window", &["sliding_window"])?;
         let Some(size @ 1..) = size else { return Ok(None) };
-        let period =
-            keys.get("attention.sliding_window_pattern", &["sliding_window_pattern"])?.or(period);
-        Ok(Some(Self { layers: Pattern::read(keys, "sliding_attention", period)?, size, rope }))
+        let layers = match Pattern::listed(keys, "sliding_attention", PATTERN)? {
+            Some(listed) => listed,
+            None => {
+                keys.get(PATTERN, &["sliding_window_pattern"])?.map_or(usual, Pattern::AllButEvery)
+            }
+        };
+        Ok(Some(Self { layers, size, rope }))
     }
 }
 
@@ -73,9 +84,10 @@ impl DeltaNet {
                 .error(format!("{value_heads} value heads cannot share {key_heads} key heads")));
         }
         let values = keys.count("ssm.inner_size", &["linear_value_head_dim"])?;
-        let period = keys.get("full_attention_interval", &["full_attention_interval"])?.or(Some(4));
+        let period = keys.get("full_attention_interval", &["full_attention_interval"])?;
+        let listed = Pattern::listed(keys, "linear_attention", "attention.recurrent_layers")?;
         Ok(Self {
-            layers: Pattern::read(keys, "linear_attention", period)?,
+            layers: listed.unwrap_or(Pattern::AllButEvery(period.unwrap_or(4))),
             key_heads,
             key_size: keys.count("ssm.state_size", &["linear_key_head_dim"])?,
             value_heads,

@@ -1,11 +1,13 @@
 //! A model's hyperparameters, read from GGUF metadata or from config.json into one form.
 
+mod activation;
 mod layers;
 mod rope;
 
 use opdock::ops::RopePairs;
 
-pub(crate) use self::layers::{DeltaNet, Window};
+pub(crate) use self::activation::Activation;
+pub(crate) use self::layers::{DeltaNet, Pattern, Window};
 pub(crate) use self::rope::Rope;
 use crate::arch::Architecture;
 use crate::error::Result;
@@ -30,6 +32,9 @@ pub struct Config {
     pub(crate) eps: f32,
     /// What the product of a query and a key is multiplied by.
     pub(crate) attention_scale: f32,
+    /// Layer `n`, from 1, also divides that product by `n`.
+    pub(crate) scales_by_depth: bool,
+    pub(crate) activation: Activation,
     pub(crate) rope: Rope,
     pub(crate) experts: Option<Experts>,
     pub(crate) window: Option<Window>,
@@ -78,15 +83,12 @@ impl Config {
                 keys.get("attention.layer_norm_epsilon", &["layer_norm_epsilon"])?.unwrap_or(1e-6)
             }
         };
-        let activation =
-            keys.get::<String>("", &["hidden_activation", "hidden_act", "activation_function"])?;
-        if let Some(other) =
-            activation.filter(|name| !architecture.activations.contains(&name.as_str()))
+        if keys.get("attention.causal", &["is_causal"])? == Some(false)
+            || keys.get("", &["use_bidirectional_attention"])? == Some(true)
         {
-            return Err(keys.settings.error(format!(
-                "{} with the activation {other:?} is not supported",
-                architecture.name
-            )));
+            return Err(keys
+                .settings
+                .error("its attention is not causal, so it generates no text"));
         }
         let pairs = if checkpoint.is_gguf() { architecture.gguf_pairs } else { RopePairs::Halves };
         let rope = Rope::read(&keys, "full_attention", head_size, trained_context, pairs)?;
@@ -99,6 +101,8 @@ impl Config {
             trained_context,
             eps,
             attention_scale: (head_size as f32).powf(-0.5),
+            scales_by_depth: false,
+            activation: Activation::read(&keys)?.unwrap_or(architecture.activation),
             experts: Experts::read(&keys)?,
             window: None,
             delta_net: None,
@@ -156,6 +160,12 @@ impl<'a> Keys<'a> {
             prefix,
             defaults: if is_gguf { &[] } else { architecture.defaults },
         }
+    }
+
+    /// Whether the setting is there, and is a list or an object.
+    pub(crate) fn is_compound(&self, name: &str) -> bool {
+        let value = self.settings.value(&format!("{}{name}", self.prefix));
+        value.is_some_and(|value| value.is_array() || value.is_object())
     }
 
     /// The setting named `gguf` (empty if GGUF has none), or the first of `json` that is there.

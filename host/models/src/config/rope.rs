@@ -19,8 +19,10 @@ pub(crate) struct Rope {
     pub(crate) freq_scale: f32,
     /// What each pair's frequency is divided by, where the settings imply it.
     pub(crate) factors: Option<Constant>,
-    /// What queries and keys are each multiplied by.
-    pub(crate) magnitude: f32,
+    /// What the turned values' part of each score is multiplied by.
+    pub(crate) score_scale: f32,
+    /// The same as a gain for each of a query's values, where some do not turn.
+    pub(crate) query_gains: Option<Constant>,
 }
 
 /// The rope settings, wherever one version of transformers or another puts them.
@@ -43,7 +45,7 @@ impl RopeKeys<'_> {
 }
 
 impl Rope {
-    pub(super) fn read(
+    pub(crate) fn read(
         keys: &Keys,
         layer_type: &str,
         head_size: usize,
@@ -61,15 +63,19 @@ impl Rope {
             return Err(settings
                 .error(format!("its rope turns {dims} values of a head that has {head_size}")));
         }
-        let mut rope = Self { base, pairs, dims, freq_scale: 1.0, factors: None, magnitude: 1.0 };
+        let mut rope = Self::unscaled(base, pairs, dims);
+        // What the turned values of queries and keys are each multiplied by.
+        let mut magnitude = keys.positive("scaling.attn_factor", "")?.unwrap_or(1.0);
 
         let kind = keys.get::<String>("scaling.type", "rope_type")?.or(keys.get("", "type")?);
         let factor =
             keys.positive("scaling.factor", "factor")?.or(keys.positive("scale_linear", "factor")?);
-        let factor = factor.unwrap_or(1.0);
         let original =
             keys.positive("scaling.original_context_length", "original_max_position_embeddings")?;
         let original = original.unwrap_or(trained_context as f32);
+        let implied =
+            if kind.as_deref() == Some("yarn") { trained_context as f32 / original } else { 1.0 };
+        let factor = factor.unwrap_or(if keys.keys.is_gguf { 1.0 } else { implied });
         match kind.as_deref().unwrap_or("linear") {
             // Dynamic scaling changes nothing inside the trained context.
             "none" | "default" | "dynamic" => {}
@@ -84,29 +90,39 @@ impl Rope {
                 // The pair that turns this often over the original context.
                 let pair_at =
                     |turns: f32| dims as f32 * (original / (turns * TAU)).ln() / (2.0 * base.ln());
-                let mut first =
-                    pair_at(keys.positive("scaling.yarn_beta_fast", "beta_fast")?.unwrap_or(32.0));
-                let mut last =
-                    pair_at(keys.positive("scaling.yarn_beta_slow", "beta_slow")?.unwrap_or(1.0));
+                let mut first = pair_at(keys.positive("", "beta_fast")?.unwrap_or(32.0));
+                let mut last = pair_at(keys.positive("", "beta_slow")?.unwrap_or(1.0));
                 if keys.get("", "truncate")?.unwrap_or(true) {
                     (first, last) = (first.floor(), last.ceil());
                 }
                 let (first, last) = (first.max(0.0), last.min(dims as f32 - 1.0));
                 rope.stretch(factor, |pair| (pair - first) / (last - first).max(0.001))?;
-                rope.magnitude = keys
-                    .positive("", "attention_factor")?
-                    .unwrap_or(1.0 + 0.1 * factor.max(1.0).ln());
+                let growth = |rate: f32| 1.0 + 0.1 * rate * factor.max(1.0).ln();
+                let rates = keys.positive("", "mscale")?.zip(keys.positive("", "mscale_all_dim")?);
+                let usual = rates.map_or(growth(1.0), |(own, all)| growth(own) / growth(all));
+                magnitude *= keys.positive("", "attention_factor")?.unwrap_or(usual);
             }
             other => {
                 return Err(settings.error(format!("the rope scaling {other:?} is not supported")));
             }
+        }
+        rope.score_scale = magnitude * magnitude;
+        if magnitude != 1.0 && dims < head_size {
+            let mut gains = vec![1.0; head_size];
+            gains[..dims].fill(rope.score_scale);
+            rope.query_gains = Some(Array::new([head_size], &gains)?.into());
         }
         Ok(rope)
     }
 
     /// The same pairs with another base and no stretching.
     pub(crate) fn plain(&self, base: f32) -> Self {
-        Self { base, freq_scale: 1.0, factors: None, magnitude: 1.0, ..*self }
+        Self::unscaled(base, self.pairs, self.dims)
+    }
+
+    fn unscaled(base: f32, pairs: RopePairs, dims: usize) -> Self {
+        let (factors, query_gains) = (None, None);
+        Self { base, pairs, dims, freq_scale: 1.0, factors, score_scale: 1.0, query_gains }
     }
 
     /// Slows each pair by `factor` where `share` reaches 1, not at all where it is 0, and blends between.

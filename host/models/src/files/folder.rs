@@ -7,8 +7,8 @@ use std::sync::Arc;
 use opdock::DType;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
-use super::{StoredTensor, Tensors, disk};
-use crate::error::{Error, Result};
+use super::{StoredTensor, Tensors, disk, mxfp4};
+use crate::error::{Error, InFile, Result};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
@@ -30,6 +30,8 @@ pub(super) fn read_tensors(folder: &Path) -> Result<Tensors> {
     for name in files {
         read_file(&folder.join(name), &mut tensors)?;
     }
+    let halves = tensors.extract_if(.., |_, tensor| tensor.dtype == DType::MXFP4).collect();
+    tensors.extend(mxfp4::pair_up(halves).in_file(folder)?);
     Ok(tensors)
 }
 
@@ -65,11 +67,12 @@ fn read_file(path: &Path, tensors: &mut Tensors) -> Result<()> {
             Dtype::F32 => DType::F32,
             Dtype::F16 => DType::F16,
             Dtype::BF16 => DType::BF16,
+            Dtype::U8 if name.ends_with("_blocks") || name.ends_with("_scales") => DType::MXFP4,
             // Masks and counters, which some checkpoints carry and no architecture reads.
             _ if !name.ends_with(".weight") => continue,
             other => {
                 let cause = format!(
-                    "tensor {name:.80} is {other}; opdock reads safetensors in F32, F16 and BF16"
+                    "tensor {name:.80} is {other}; opdock reads safetensors in F32, F16, BF16 and MXFP4"
                 );
                 return Err(Error::file(path, cause));
             }
@@ -78,7 +81,14 @@ fn read_file(path: &Path, tensors: &mut Tensors) -> Result<()> {
         let (shape, file) = (info.shape.clone(), Arc::clone(&file));
         tensors.insert(
             name,
-            StoredTensor { dtype, shape, file, offset: data + start, len: end - start },
+            StoredTensor {
+                dtype,
+                shape,
+                file,
+                offset: data + start,
+                len: end - start,
+                scales: None,
+            },
         );
     }
     Ok(())

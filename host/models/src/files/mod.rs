@@ -3,6 +3,7 @@
 pub(crate) mod disk;
 pub(crate) mod folder;
 pub(crate) mod gguf;
+pub(crate) mod mxfp4;
 mod settings;
 
 use std::collections::BTreeMap;
@@ -29,12 +30,19 @@ pub struct StoredTensor {
     pub(crate) file: Arc<Mmap>,
     pub(crate) offset: usize,
     len: usize,
+    /// The exponents of an MXFP4 tensor in safetensors, whose own bytes are only the codes.
+    scales: Option<Box<Self>>,
 }
 
 impl StoredTensor {
     /// The stored bytes.
     pub fn bytes(&self) -> &[u8] {
         &self.file[self.offset..][..self.len]
+    }
+
+    /// The bytes that it takes in the files, with its scales where those are kept apart.
+    pub fn size(&self) -> usize {
+        self.len + self.scales.as_ref().map_or(0, |scales| scales.len)
     }
 }
 
@@ -53,10 +61,11 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// Opens a GGUF file (any part of a split one), or a folder in Hugging Face's layout (or its
-    /// config.json, or one of its safetensors files). Only headers are read.
+    /// config.json, its index, or one of its safetensors files). Only headers are read.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let names_folder = path.ends_with(folder::CONFIG)
+            || path.ends_with(folder::INDEX)
             || path.extension().is_some_and(|end| end == "safetensors");
         match path.parent() {
             _ if path.is_dir() => Self::open_folder(path),
@@ -79,7 +88,8 @@ impl Checkpoint {
             ));
         }
         let settings = Settings::read(&config)?;
-        if let Some(method) = settings.get::<String>("quantization_config/quant_method")? {
+        let method = settings.get::<String>("quantization_config/quant_method")?;
+        if let Some(method) = method.filter(|method| method != "mxfp4") {
             return Err(settings.error(format!(
                 "its weights are quantised by {method:?}; use a GGUF file of the model"
             )));
@@ -99,7 +109,7 @@ impl Checkpoint {
         }
     }
 
-    /// The GGUF metadata, where an array stands as its length, or the contents of config.json.
+    /// The GGUF metadata, where a long array, or one of text, stands as its length, or the contents of config.json.
     pub fn metadata(&self) -> &Map<String, Value> {
         &self.settings.values
     }

@@ -64,10 +64,16 @@ pub(crate) trait Setting: Sized {
 }
 
 /// A count, stored as any number that is whole. The bound keeps products of two counts in range.
+/// GGUF may list one for each layer, with 0 for a layer that has no such part.
 impl Setting for usize {
     const EXPECTED: &'static str = "a whole number from 0 to 2147483647";
 
     fn from_value(value: &Value) -> Option<Self> {
+        if let Value::Array(each) = value {
+            let mut counts = each.iter().filter(|count| **count != 0);
+            let first = counts.next()?;
+            return Self::from_value(first).filter(|_| counts.all(|count| count == first));
+        }
         let number = value.as_f64()?;
         (number.fract() == 0.0 && (0.0..=f64::from(i32::MAX)).contains(&number))
             .then_some(number as usize)
@@ -100,6 +106,14 @@ impl Setting for String {
 
     fn from_value(value: &Value) -> Option<Self> {
         value.as_str().map(str::to_owned)
+    }
+}
+
+impl Setting for Vec<bool> {
+    const EXPECTED: &'static str = "a list of true and false";
+
+    fn from_value(value: &Value) -> Option<Self> {
+        value.as_array()?.iter().map(bool::from_value).collect()
     }
 }
 

@@ -7,6 +7,17 @@ pub(crate) struct Bucket {
     pub(crate) tokens: usize,
     /// Logits are wanted for the last real token, and not for all.
     pub(crate) one_row: bool,
+    /// For recurrent layers: each token is of another sequence, and not all of one.
+    pub(crate) apart: bool,
+    /// The logits that each row keeps; 0 is all.
+    pub(crate) top_k: usize,
+}
+
+impl Bucket {
+    /// The runs of one sequence's tokens that a recurrent layer sees, and the length of each.
+    pub(super) fn runs(self) -> (usize, usize) {
+        if self.apart { (self.tokens, 1) } else { (1, self.tokens) }
+    }
 }
 
 /// A token with its place.
@@ -19,7 +30,7 @@ pub(crate) struct Placed {
     pub(crate) slot: usize,
 }
 
-/// An i32 input of a step. `T` is the bucket's number of tokens.
+/// An i32 input of a step. `T` is the bucket's number of tokens, and `B` its number of runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Input {
     /// `[T]`: the token ids.
@@ -32,17 +43,23 @@ pub(crate) enum Input {
     Ranges { window: usize },
     /// `[1]`: the index of the last real token.
     LastToken,
-    /// `[1]`: the number of real tokens.
-    Length,
-    /// `[count]`: 0, 1, 2 and so on.
-    FirstRows { count: usize },
-    /// `[count]`: where `count` older rows stand before the tokens' rows, the last `count` real ones.
+    /// `[B]`: each run's sequence; −1 for padding.
+    Sequences,
+    /// `[B]`: the real tokens in each run.
+    Lengths,
+    /// `[B · count]`: each run's rows in a state that holds `count` for each sequence; `padding`
+    /// for a run that is padding.
+    HeldRows { count: usize, padding: i32 },
+    /// `[B · count]`: where `count` older rows stand before each run's, its last `count` real ones.
     LastRows { count: usize },
+    /// `[B]`: where `count` older rows stand before each run's, the first of them.
+    FirstRows { count: usize },
 }
 
 impl Input {
     /// Its name and its shape.
     pub(super) fn describe(self, bucket: Bucket) -> (&'static str, Vec<usize>) {
+        let (runs, _) = bucket.runs();
         match self {
             Self::Tokens => ("tokens", vec![bucket.tokens]),
             Self::Positions => ("positions", vec![bucket.tokens]),
@@ -50,9 +67,12 @@ impl Input {
             Self::Ranges { window: usize::MAX } => ("ranges", vec![bucket.tokens, 2]),
             Self::Ranges { .. } => ("window_ranges", vec![bucket.tokens, 2]),
             Self::LastToken => ("last_token", vec![1]),
-            Self::Length => ("length", vec![1]),
-            Self::FirstRows { count } => ("first_rows", vec![count]),
-            Self::LastRows { count } => ("last_rows", vec![count]),
+            Self::Sequences => ("sequences", vec![runs]),
+            Self::Lengths => ("lengths", vec![runs]),
+            Self::HeldRows { count, padding: 0 } => ("held_rows", vec![runs * count]),
+            Self::HeldRows { count, .. } => ("updated_rows", vec![runs * count]),
+            Self::LastRows { count } => ("last_rows", vec![runs * count]),
+            Self::FirstRows { .. } => ("first_rows", vec![runs]),
         }
     }
 
@@ -64,6 +84,8 @@ impl Input {
             values.resize(len, padding);
         };
         let (each, tokens) = (real.iter(), bucket.tokens);
+        let (runs, run_len) = bucket.runs();
+        let real_runs = real.chunks(run_len);
         match self {
             Self::Tokens => set(&mut each.map(|placed| placed.token as usize), tokens, 0),
             Self::Positions => set(&mut each.map(|placed| placed.position), tokens, 0),
@@ -75,9 +97,21 @@ impl Input {
                 set(&mut each.flat_map(range), 2 * tokens, 0);
             }
             Self::LastToken => set(&mut (real.len() - 1..real.len()), 1, 0),
-            Self::Length => set(&mut (real.len()..=real.len()), 1, 0),
-            Self::FirstRows { count } => set(&mut (0..count), count, 0),
-            Self::LastRows { count } => set(&mut (real.len()..real.len() + count), count, 0),
+            Self::Sequences => set(&mut real_runs.map(|run| run[0].sequence), runs, -1),
+            Self::Lengths => set(&mut real_runs.map(<[_]>::len), runs, 0),
+            Self::HeldRows { count, padding } => {
+                let rows = |run: &[Placed]| (run[0].sequence * count..).take(count);
+                set(&mut real_runs.flat_map(rows), runs * count, padding);
+            }
+            Self::LastRows { count } => {
+                let rows = |(index, run): (usize, &[Placed])| {
+                    (index * (count + run_len) + run.len()..).take(count)
+                };
+                set(&mut real_runs.enumerate().flat_map(rows), runs * count, 0);
+            }
+            Self::FirstRows { count } => {
+                set(&mut (0..runs).map(|index| index * (count + run_len)), runs, 0);
+            }
         }
     }
 }

@@ -12,18 +12,25 @@ use crate::config::{Config, DeltaNet};
 use crate::error::{Error, Result};
 use crate::weights::{Name, Weights};
 
-/// Joins the gate and the up projection of a feed-forward.
-pub(crate) type Glu = fn(&mut Graph, Value, Value) -> opdock::Result<Value>;
+/// How the names of the nodes that choose the likeliest tokens begin.
+pub(crate) const SAMPLING: &str = "sample.";
 
 /// What a model remembers of past tokens.
 pub(crate) struct Cache {
-    /// Tokens in one sequence, and in all of them.
+    /// Tokens in one sequence.
     pub(crate) length: usize,
-    pub(crate) rows: usize,
+    pub(crate) sequences: usize,
     pub(crate) dtypes: [DType; 2],
     /// For attention, the keys and the values, each `[rows, kv_heads · head_size]`. For a delta net,
-    /// its convolution's last inputs and its state.
+    /// each sequence's last inputs to the convolution, and its state.
     pub(crate) layers: Vec<[State; 2]>,
+}
+
+impl Cache {
+    /// Tokens in all the sequences.
+    pub(crate) fn rows(&self) -> usize {
+        self.length * self.sequences
+    }
 }
 
 /// A step's graph under construction. Tensors are named as in GGUF, relative to the current layer.
@@ -125,6 +132,17 @@ impl<'a> Net<'a> {
         let Some(cap) = self.config.logit_cap else { return Ok(logits) };
         let squashed = self.graph.scale(logits, cap.recip()).and_then(|x| self.graph.tanh(x))?;
         Ok(self.graph.scale(squashed, cap)?)
+    }
+
+    /// The logits that the step keeps of each row, and their tokens unless it keeps all.
+    pub(crate) fn likeliest(&mut self, logits: Value) -> Result<(Value, Option<Value>)> {
+        let (rows, k) = (self.shape(logits)[0] as i64, self.bucket.top_k);
+        if !(1..self.row_len(logits)).contains(&k) {
+            return Ok((logits, None));
+        }
+        let ids = self.graph.named(format!("{SAMPLING}ids")).top_k(logits, k)?;
+        let table = self.graph.reshape(logits, vec![rows, -1, 1])?;
+        Ok((self.graph.named(format!("{SAMPLING}logits")).get_rows(table, ids)?, Some(ids)))
     }
 
     fn add_gain(&mut self, part: &'static str, x: Value) -> Result<Value> {

@@ -12,6 +12,9 @@ pub(crate) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
+/// Where older folders keep the start and end tokens, and a processor's template.
+const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 
 pub(super) fn load(config: &Settings, folder: &Path) -> Result<Tokenizer> {
     let path = folder.join(TOKENIZER);
@@ -30,8 +33,9 @@ pub(super) fn load(config: &Settings, folder: &Path) -> Result<Tokenizer> {
     inner.with_padding(None).with_truncation(None).in_file(&path)?;
 
     let options = Settings::read_if_present(&folder.join(TOKENIZER_CONFIG))?;
-    let (bos_token, eos_token) =
-        (special_token(&options, "bos_token"), special_token(&options, "eos_token"));
+    let roles = Settings::read_if_present(&folder.join(SPECIAL_TOKENS))?;
+    let [bos_token, eos_token] = ["bos_token", "eos_token"]
+        .map(|key| special_token(&options, key).or(special_token(&roles, key)).unwrap_or_default());
     let generation = Settings::read_if_present(&folder.join(GENERATION_CONFIG))?;
     let ends = [config, &generation]
         .into_iter()
@@ -47,14 +51,14 @@ pub(super) fn load(config: &Settings, folder: &Path) -> Result<Tokenizer> {
 }
 
 /// A token is given as its text, or as an object that holds it.
-fn special_token(options: &Settings, key: &str) -> String {
+fn special_token(options: &Settings, key: &str) -> Option<String> {
     let value = options.value(&format!("{key}/content")).or_else(|| options.value(key));
-    value.and_then(Value::as_str).unwrap_or_default().to_owned()
+    value.and_then(Value::as_str).map(str::to_owned)
 }
 
 /// `eos_token_id` is one id or a list.
 fn end_ids(settings: &Settings) -> impl Iterator<Item = u32> {
-    let ids = match settings.value("eos_token_id") {
+    let ids = match settings.value("eos_token_id").or(settings.value("text_config/eos_token_id")) {
         Some(Value::Array(ids)) => ids,
         one => one.map_or(&[][..], std::slice::from_ref),
     };
@@ -68,7 +72,8 @@ fn template_source(folder: &Path, options: &Settings) -> Result<Option<String>> 
         return disk::read_text(&path).map(Some);
     }
     let Some(Value::Array(named)) = options.value("chat_template") else {
-        return options.get("chat_template");
+        let processor = Settings::read_if_present(&folder.join(PROCESSOR_TEMPLATE))?;
+        return Ok(options.get("chat_template")?.or(processor.get("chat_template")?));
     };
     let default = named.iter().find(|entry| entry["name"] == "default");
     Ok(default.and_then(|entry| entry["template"].as_str()).map(str::to_owned))

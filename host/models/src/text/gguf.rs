@@ -71,8 +71,9 @@ pub(super) fn load(settings: &Settings, arrays: &Arrays) -> Result<Tokenizer> {
     inner.add_tokens(added).in_file(&settings.path)?;
 
     let adds_start = settings.get("tokenizer.ggml.add_bos_token")?.unwrap_or(adds_start);
-    let ends =
-        [eos, token_id("eot"), token_id("eom")].into_iter().flatten().map(|id| id as u32).collect();
+    let ends = [eos, token_id("eot"), token_id("eom")].into_iter().flatten().map(|id| id as u32);
+    let listed = arrays.numbers("tokenizer.ggml.eos_token_ids")?;
+    let ends = ends.chain(listed.into_iter().map(|id| id as u32)).collect();
     let text = |id: Option<usize>| id.map(|id| tokens[id].to_string()).unwrap_or_default();
     let template = settings.get("tokenizer.chat_template")?;
     let template =

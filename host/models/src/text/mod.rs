@@ -1,5 +1,6 @@
 //! Text to tokens and back: a model's vocabulary, its chat template and its end tokens.
 
+mod channels;
 mod chat;
 pub(crate) mod folder;
 mod gguf;
@@ -12,14 +13,15 @@ pub use self::stream::TextStream;
 use crate::error::{Error, Result};
 use crate::files::{Checkpoint, Format};
 
-/// Special tokens that end a reply, whether or not the model's settings list them.
-const END_TOKENS: [&str; 8] = [
+/// Added tokens that end a reply, whether or not the model's settings list them.
+const END_TOKENS: [&str; 9] = [
     "<|im_end|>",
     "<|endoftext|>",
     "<|eot_id|>",
     "<|eom_id|>",
     "<|end_of_text|>",
     "<end_of_turn>",
+    "<｜end▁of▁sentence｜>",
     "<|return|>",
     "<|call|>",
 ];
@@ -40,9 +42,8 @@ impl Tokenizer {
             Format::Gguf(arrays) => gguf::load(&checkpoint.settings, arrays)?,
             Format::Folder(path) => folder::load(&checkpoint.settings, path)?,
         };
-        let added = tokenizer.inner.get_added_vocabulary();
-        let ends = END_TOKENS.iter().filter(|token| added.is_special_token(token));
-        tokenizer.ends.extend(ends.filter_map(|&token| added.get_vocab().get(token)));
+        let ends = END_TOKENS.map(|token| tokenizer.added_token(token));
+        tokenizer.ends.extend(ends.into_iter().flatten());
         Ok(tokenizer)
     }
 
@@ -80,6 +81,10 @@ impl Tokenizer {
     /// Whether `token` ends a reply.
     pub fn is_end(&self, token: u32) -> bool {
         self.ends.contains(&token)
+    }
+
+    fn added_token(&self, text: &str) -> Option<u32> {
+        self.inner.get_added_vocabulary().get_vocab().get(text).copied()
     }
 
     fn tokens(&self, text: &str, add_special: bool) -> Result<Vec<u32>> {

@@ -38,6 +38,11 @@ const TEKKEN: &str = concat!(
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
+const DEEPSEEK3: &str = concat!(
+    r"[[:punct:]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
+    r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const EAST_ASIAN: &str = r"[\u{800}-\u{9fa5}\u{ac00}-\u{d7ff}]+";
 
 const PLAIN: PreTokenizer = PreTokenizer {
     names: &[],
@@ -47,7 +52,7 @@ const PLAIN: PreTokenizer = PreTokenizer {
     adds_start: false,
 };
 
-pub(super) const PRE_TOKENIZERS: [PreTokenizer; 9] = [
+pub(super) const PRE_TOKENIZERS: [PreTokenizer; 12] = [
     PreTokenizer {
         names: &["default"],
         patterns: &[r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", "[0-9]{3}"],
@@ -55,7 +60,7 @@ pub(super) const PRE_TOKENIZERS: [PreTokenizer; 9] = [
     },
     PreTokenizer { names: &["gpt-2", "phi-2", "mpt", "olmo"], patterns: &[GPT2], ..PLAIN },
     PreTokenizer {
-        names: &["smollm", "starcoder", "refact", "command-r"],
+        names: &["smollm", "starcoder", "refact", "command-r", "minerva-7b"],
         patterns: &[r"\p{N}", GPT2],
         ..PLAIN
     },
@@ -68,18 +73,33 @@ pub(super) const PRE_TOKENIZERS: [PreTokenizer; 9] = [
     },
     PreTokenizer { names: &["smaug-bpe", "dbrx"], patterns: &[LLAMA3], ..PLAIN },
     PreTokenizer {
-        names: &["qwen2", "deepseek-r1-qwen"],
+        names: &["qwen2", "deepseek-r1-qwen", "megrez"],
         patterns: &[QWEN2],
         composes: true,
         ..PLAIN
     },
     PreTokenizer { names: &["qwen35"], patterns: &[QWEN35], composes: true, ..PLAIN },
-    PreTokenizer { names: &["gpt-4o"], patterns: &[GPT4O], whole_words: true, ..PLAIN },
+    PreTokenizer { names: &["gpt-4o", "llama4"], patterns: &[GPT4O], whole_words: true, ..PLAIN },
     PreTokenizer {
-        names: &["tekken"],
+        names: &["tekken", "pixtral"],
         patterns: &[TEKKEN],
         whole_words: true,
         adds_start: true,
+        ..PLAIN
+    },
+    PreTokenizer {
+        names: &["falcon"],
+        patterns: &[r"[\p{P}$+<=>^~|`]+", GPT2, "[0-9]{3}"],
+        ..PLAIN
+    },
+    PreTokenizer {
+        names: &["deepseek-coder"],
+        patterns: &[r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", EAST_ASIAN, r"\p{N}"],
+        ..PLAIN
+    },
+    PreTokenizer {
+        names: &["deepseek-v3"],
+        patterns: &[r"\p{N}{1,3}", r"[\u{4e00}-\u{9fa5}\u{3040}-\u{30ff}]+", DEEPSEEK3],
         ..PLAIN
     },
 ];

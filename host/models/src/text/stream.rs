@@ -1,6 +1,7 @@
 //! Decodes tokens as they are generated, and holds back a character until all its bytes have come.
 
 use super::Tokenizer;
+use super::channels::Channels;
 use crate::error::Result;
 
 /// Enough tokens to hold a whole character.
@@ -16,16 +17,32 @@ pub struct TextStream<'a> {
     window: Vec<u32>,
     shown: usize,
     shown_text: String,
+    channels: Option<Channels>,
 }
 
 impl<'a> TextStream<'a> {
     pub(super) fn new(tokenizer: &'a Tokenizer, before: &[u32]) -> Result<Self> {
         let window = before[before.len().saturating_sub(LOOK_BACK)..].to_vec();
-        Ok(Self { tokenizer, shown: window.len(), shown_text: tokenizer.decode(&window)?, window })
+        let mut channels = Channels::of(tokenizer);
+        if let Some(channels) = &mut channels {
+            before.iter().try_for_each(|&token| channels.take(token, tokenizer).map(drop))?;
+        }
+        let (shown, shown_text) = (window.len(), tokenizer.decode(&window)?);
+        Ok(Self { tokenizer, window, shown, shown_text, channels })
+    }
+
+    /// Whether the latest text is on a channel for reasoning, and so no part of the answer.
+    pub fn is_reasoning(&self) -> bool {
+        self.channels.as_ref().is_some_and(|channels| channels.is_reasoning)
     }
 
     /// The text that `token` completes, which may be none.
     pub fn push(&mut self, token: u32) -> Result<String> {
+        if let Some(channels) = &mut self.channels
+            && channels.take(token, self.tokenizer)?
+        {
+            return Ok(String::new());
+        }
         self.window.push(token);
         let text = self.held_text()?;
         if text.is_empty() || text.ends_with(char::REPLACEMENT_CHARACTER) {

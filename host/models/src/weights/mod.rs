@@ -1,6 +1,7 @@
 //! Finds a checkpoint's tensors by their GGUF names, in either format, and makes them constants.
 //!
-//! Matrices stay in the mapped file. Gains and biases become f32, which every plugin fuses.
+//! Tensors stay in the mapped file where they can. Biases and other vectors that are no gains
+//! become f32, as the plugins' fusions want them.
 
 pub(crate) mod convert;
 mod names;
@@ -8,11 +9,11 @@ mod names;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use opdock::{Array, Constant, TensorType};
+use opdock::{Array, Constant, DType, TensorType};
 
 pub(crate) use self::names::Name;
 use crate::error::{Error, Result};
-use crate::files::{Checkpoint, StoredTensor};
+use crate::files::{Checkpoint, StoredTensor, mxfp4};
 
 /// How an architecture's safetensors differ from its GGUF tensors.
 pub(crate) struct Layout {
@@ -44,7 +45,7 @@ impl Weights {
     }
 
     pub(crate) fn has(&self, name: Name) -> bool {
-        self.find(&self.stored_name(name)).is_some()
+        self.is_stored(&self.stored_name(name))
     }
 
     /// The tensor, which must have these extents where they are given.
@@ -78,10 +79,15 @@ impl Weights {
         Ok(constant)
     }
 
+    /// The name that the files use, or else the usual one.
     fn stored_name(&self, name: Name) -> String {
-        self.layout
-            .and_then(|layout| name.in_transformers(layout))
-            .unwrap_or_else(|| name.to_string())
+        let names = self.layout.map(|layout| name.in_transformers(layout)).unwrap_or_default();
+        let found = names.iter().find(|name| self.is_stored(name)).or(names.first());
+        found.cloned().unwrap_or_else(|| name.to_string())
+    }
+
+    fn is_stored(&self, stored_name: &str) -> bool {
+        self.find(&stored_name.replace('*', "0")).is_some()
     }
 
     fn find(&self, stored_name: &str) -> Option<&StoredTensor> {
@@ -96,12 +102,17 @@ impl Weights {
 
     fn load(&self, name: Name, tensor: &StoredTensor) -> Result<Constant> {
         let StoredTensor { dtype, ref shape, ref file, offset, .. } = *tensor;
+        let is_vector = shape.len() == 1 || name.kind == "bias";
+        let is_gain = name.part.ends_with("norm") && name.kind == "weight" && dtype.is_float();
         Ok(match self.layout.and_then(|layout| (layout.convert)(name, tensor)) {
             Some(converted) => converted?.into(),
-            None if shape.len() == 1 || name.kind == "bias" => {
+            None if is_vector && !is_gain && dtype != DType::F32 => {
                 convert::floats(tensor, |value| value)?.into()
             }
-            None => Constant::mapped(dtype, shape.clone(), Arc::clone(file), offset)?,
+            None => match mxfp4::rows(tensor, 0, 1) {
+                Some(blocks) => blocks?.into(),
+                None => Constant::mapped(dtype, shape.clone(), Arc::clone(file), offset)?,
+            },
         })
     }
 

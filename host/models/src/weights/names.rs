@@ -4,8 +4,8 @@ use std::fmt;
 
 use super::Layout;
 
-/// A `*` stands for an expert's number.
-const USUAL_NAMES: [(&str, &str); 19] = [
+/// A `*` stands for an expert's number. A tensor may have several names.
+const USUAL_NAMES: &[(&str, &str)] = &[
     ("token_embd", "embed_tokens"),
     ("output_norm", "norm"),
     ("output", "lm_head"),
@@ -25,6 +25,12 @@ const USUAL_NAMES: [(&str, &str); 19] = [
     ("ffn_gate_exps", "mlp.experts.*.gate_proj"),
     ("ffn_up_exps", "mlp.experts.*.up_proj"),
     ("ffn_down_exps", "mlp.experts.*.down_proj"),
+    ("ffn_gate_up_exps.weight", "mlp.experts.gate_up_proj"),
+    ("ffn_down_exps.weight", "mlp.experts.down_proj"),
+    ("ffn_gate_inp_shexp", "mlp.shared_expert_gate"),
+    ("ffn_gate_shexp", "mlp.shared_expert.gate_proj"),
+    ("ffn_up_shexp", "mlp.shared_expert.up_proj"),
+    ("ffn_down_shexp", "mlp.shared_expert.down_proj"),
 ];
 
 /// What may stand before a name, depending on the class that saved the model.
@@ -47,15 +53,18 @@ pub(crate) struct Name {
 }
 
 impl Name {
-    /// The name in safetensors, without a prefix.
-    pub(super) fn in_transformers(self, layout: &Layout) -> Option<String> {
-        let renamed =
-            |ours: &str| layout.renames.iter().chain(&USUAL_NAMES).find(|entry| entry.0 == ours);
-        let name = match renamed(&Self { layer: None, ..self }.to_string()) {
-            Some((_, whole)) => whole.to_string(),
-            None => format!("{}.{}", renamed(self.part)?.1, self.kind),
+    /// The names that it may have in safetensors, without a prefix; the usual one first.
+    pub(super) fn in_transformers(self, layout: &Layout) -> Vec<String> {
+        let whole = Self { layer: None, ..self }.to_string();
+        let layer =
+            self.layer.map(|layer| format!("{}.{layer}.", layout.layers)).unwrap_or_default();
+        let rename = |&(ours, theirs): &(&str, &str)| match ours {
+            _ if ours == whole => Some(format!("{layer}{theirs}")),
+            _ if ours == self.part => Some(format!("{layer}{theirs}.{}", self.kind)),
+            _ => None,
         };
-        Some(self.layer.map(|layer| format!("{}.{layer}.{name}", layout.layers)).unwrap_or(name))
+        let own: Vec<_> = layout.renames.iter().filter_map(rename).collect();
+        if own.is_empty() { USUAL_NAMES.iter().filter_map(rename).collect() } else { own }
     }
 }
 

@@ -29,8 +29,8 @@ const MAX_ARRAY: usize = 1 << 22;
 const KEY_BYTES: usize = 13;
 const TENSOR_BYTES: usize = 24;
 
-/// The metadata arrays, which stay in the file until they are asked for: a vocabulary is large,
-/// and most commands need none.
+/// The metadata arrays. Long ones stay in the file until they are asked for: a vocabulary is
+/// large, and most commands need none.
 pub(crate) struct Arrays {
     path: PathBuf,
     file: Arc<Mmap>,
@@ -173,7 +173,7 @@ fn read_key(reader: &mut Reader, settings: &mut Settings, arrays: &mut Arrays) -
     let value = match reader.u32()? {
         ARRAY => {
             arrays.positions.insert(key.clone(), reader.position);
-            format!("[{} values]", reader.skip_array(0)?).into()
+            reader.short_array()?
         }
         kind => reader.scalar(kind)?,
     };
@@ -224,7 +224,7 @@ fn read_tensor(reader: &mut Reader, file: &Arc<Mmap>) -> Parsed<(String, StoredT
         format!("damaged: tensor {name:.80} cannot be {dtype} with the shape {shape:?}")
     })?;
     let offset = usize::try_from(reader.u64()?).unwrap_or(usize::MAX);
-    Ok((name, StoredTensor { dtype, shape, file: Arc::clone(file), offset, len }))
+    Ok((name, StoredTensor { dtype, shape, file: Arc::clone(file), offset, len, scales: None }))
 }
 
 fn insert_once(tensors: &mut Tensors, name: String, tensor: StoredTensor) -> Parsed<()> {

@@ -90,8 +90,24 @@ impl<'a> Reader<'a> {
         Ok((kind, self.count("array elements", smallest_size(kind)?)?))
     }
 
+    /// A short array of numbers, such as one for each layer. Any other stands as its length.
+    pub(super) fn short_array(&mut self) -> Parsed<Value> {
+        const SHORT: usize = 256;
+
+        let start = self.position;
+        match self.array()? {
+            (kind, len @ ..=SHORT) if kind != STRING && kind != ARRAY => {
+                (0..len).map(|_| self.scalar(kind)).collect()
+            }
+            _ => {
+                self.position = start;
+                Ok(format!("[{} values]", self.skip_array(0)?).into())
+            }
+        }
+    }
+
     /// Steps over an array that lies `depth` arrays deep, and gives its length.
-    pub(super) fn skip_array(&mut self, depth: usize) -> Parsed<usize> {
+    fn skip_array(&mut self, depth: usize) -> Parsed<usize> {
         if depth == MAX_NESTING {
             return Err(format!("its metadata nests arrays more than {MAX_NESTING} deep"));
         }
