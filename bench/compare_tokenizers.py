@@ -1,10 +1,11 @@
 #!/usr/bin/env python3
 """Compare opdock's token ids with llama.cpp's on seeded strings, for each kind of GGUF tokenizer.
 
-    compare_tokenizers.py smollm2-135m-f16.gguf [--strings 10000]
+    compare_tokenizers.py MODEL.gguf... [--strings 10000] [--recast]
 
-The file's byte-level vocabulary is tried under each pre-tokenizer, and recast as a SentencePiece
-one. The exit status is 1 if any string differs. Needs numpy, gguf and llama-cpp-python.
+A file may hold only a vocabulary. With --recast, a byte-level vocabulary is also tried under each
+pre-tokenizer, and as a SentencePiece one. The exit status is 1 if any string differs. Needs numpy,
+gguf and llama-cpp-python.
 """
 
 import argparse
@@ -19,26 +20,14 @@ import gguf
 import llama_cpp
 import numpy as np
 
-PRE_TOKENIZERS = ["default", "gpt-2", "smollm", "llama-bpe", "smaug-bpe", "qwen2", "qwen35", "gpt-4o", "tekken"]
+PRE_TOKENIZERS = """default gpt-2 smollm llama-bpe smaug-bpe qwen2 qwen35 gpt-4o tekken falcon
+    deepseek-coder deepseek-v3""".split()
 PIECES = [
     *["the", "The", "HTTPServer", "don", "'s", "'LL", " ", " ", "   ", "\n", "\r\n\t", "\u00a0"],
-    *[
-        "é",
-        "naïve",
-        "Ärger",
-        "привет",
-        "日本語",
-        "한국어",
-        "हिन्दी",
-        "🙂",
-        "👩‍💻",
-        "1",
-        "20481",
-        "²٣",
-    ],
+    *["é", "naïve", "Ärger", "привет", "日本語", "ひらがな", "한국어", "हिन्दी", "🙂", "👩‍💻", "。"],
+    *["1", "20481", "²٣", " " * 17, "\n\n\n", "aaaaa", "=====", "`"],
     *["fn f(x)", "->{};", "a_b", "/", "...", "$5", "#include <x>"],
 ]
-SEPARATOR = "<|im_end|>"
 
 
 def add_sentence_piece(out: gguf.GGUFWriter, tokens: list[str]) -> int:
@@ -50,7 +39,7 @@ def add_sentence_piece(out: gguf.GGUFWriter, tokens: list[str]) -> int:
     pieces = [text.replace(" ", "▁") for text in texts if "\ufffd" not in text and "<" not in text]
     # As in any trained vocabulary, each character of a piece is a piece too.
     pieces += sorted(set("".join(pieces)) - set(pieces))
-    fixed = ["<unk>", "<s>", SEPARATOR, *(f"<0x{byte:02X}>" for byte in range(256))]
+    fixed = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     out.add_tokenizer_model("llama")
     out.add_token_list(fixed + pieces)
     out.add_token_scores([0.0] * len(fixed) + [-float(rank) for rank in range(len(pieces))])
@@ -58,27 +47,26 @@ def add_sentence_piece(out: gguf.GGUFWriter, tokens: list[str]) -> int:
     return len(fixed) + len(pieces)
 
 
-def write_model(path: Path, source: gguf.GGUFReader, kind: str) -> None:
-    """The smallest Llama that carries the vocabulary."""
-    tokens, types, merges = (
-        source.fields[f"tokenizer.ggml.{key}"].contents()
-        for key in ("tokens", "token_type", "merges")
-    )
+def write_model(path: Path, source: gguf.GGUFReader, kind: str | None) -> None:
+    """The smallest Llama that carries the vocabulary: as it is, or recast as this kind."""
+    fields = {key: at for key, at in source.fields.items() if key.startswith("tokenizer.ggml.")}
+    tokens = fields["tokenizer.ggml.tokens"].contents()
     out = gguf.GGUFWriter(path, "llama")
     for key in ("block_count", "attention.head_count"):
         out.add_uint32(f"llama.{key}", 1)
     out.add_embedding_length(2)
     out.add_context_length(1 << 24)
     out.add_add_bos_token(False)
+    fields.pop("tokenizer.ggml.add_bos_token", None)
     if kind == "sentencepiece":
         size = add_sentence_piece(out, tokens)
     else:
         size = len(tokens)
-        out.add_tokenizer_model("gpt2")
-        out.add_tokenizer_pre(kind)
-        out.add_token_list(tokens)
-        out.add_token_types(types)
-        out.add_token_merges(merges)
+        if kind:
+            fields.pop("tokenizer.ggml.pre", None)
+            out.add_tokenizer_pre(kind)
+        for key, field in fields.items():
+            out.add_key_value(key, field.contents(), *field.types)
     shapes: dict[str, tuple[int, ...]] = {"token_embd": (size, 2), "output_norm": (2,)}
     shapes |= {f"blk.0.{part}_norm": (2,) for part in ("attn", "ffn")}
     shapes |= {f"blk.0.attn_{part}": (2, 2) for part in ("q", "k", "v", "output")}
@@ -92,11 +80,15 @@ def write_model(path: Path, source: gguf.GGUFReader, kind: str) -> None:
 
 
 def differences(opdock: Path, model: Path, strings: list[str]) -> list[str]:
-    """A special token parts the strings, so that one run of opdock tokenizes them all."""
+    """The end token parts the strings, so that one run of opdock tokenizes them all."""
     peer = llama_cpp.Llama(str(model), vocab_only=True, verbose=False)
     line = [str(opdock), "run", "-m", str(model), "--raw", "-n", "0", "--json", "--device", "cpu"]
-    text = "".join(string + SEPARATOR for string in strings).encode()
-    ids = json.loads(subprocess.run(line, input=text, capture_output=True, check=True).stdout)
+    end = peer.detokenize([peer.token_eos()], special=True)
+    text = b"".join(string.encode() + end for string in strings)
+    done = subprocess.run(line, input=text, capture_output=True, check=False)
+    if done.returncode:
+        sys.exit(done.stderr.decode())
+    ids = json.loads(done.stdout)
     ours = np.array(ids["prompt_ids"])
     parts = np.split(ours, np.flatnonzero(ours == ours[-1])[:-1] + 1)
     return [
@@ -108,22 +100,24 @@ def differences(opdock: Path, model: Path, strings: list[str]) -> list[str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", type=Path)
+    parser.add_argument("models", nargs="+", type=Path)
+    parser.add_argument("--recast", action="store_true")
     parser.add_argument("--opdock", type=Path, default="target/release/opdock")
     parser.add_argument("--strings", type=int, default=10_000)
     args = parser.parse_args()
 
     draw = random.Random(1)
     strings = ["".join(draw.choices(PIECES, k=draw.randint(1, 12))) for _ in range(args.strings)]
-    source, failed = gguf.GGUFReader(args.model), False
-    for kind in ["sentencepiece", *PRE_TOKENIZERS]:
-        with tempfile.TemporaryDirectory() as folder:
-            write_model(Path(folder) / "model.gguf", source, kind)
-            wrong = differences(args.opdock, Path(folder) / "model.gguf", strings)
-        print(
-            f"{kind}: {len(wrong)} of {len(strings)} differ", *map(repr, sorted(wrong, key=len)[:3])
-        )
-        failed |= bool(wrong)
+    failed = False
+    for model in args.models:
+        source = gguf.GGUFReader(model)
+        for kind in [None, "sentencepiece", *PRE_TOKENIZERS] if args.recast else [None]:
+            with tempfile.TemporaryDirectory() as folder:
+                write_model(Path(folder) / "model.gguf", source, kind)
+                wrong = differences(args.opdock, Path(folder) / "model.gguf", strings)
+            shortest = map(repr, sorted(wrong, key=len)[:3])
+            print(f"{kind or model.name}: {len(wrong)} of {len(strings)} differ", *shortest)
+            failed |= bool(wrong)
     return int(failed)
 
 

@@ -1,14 +1,15 @@
 #!/usr/bin/env python3
 """Make the tiny seeded models in tests/reference/architectures, with transformers' logits for each.
 
-    make_architectures.py
+    make_architectures.py [NAME...]
 
 Each folder holds what `save_pretrained` writes, the same weights as model.gguf, and logits.json.
-Needs torch, transformers and gguf.
+Needs torch, transformers, and a gguf package that knows Qwen3.5.
 """
 
 import json
 import shutil
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -43,6 +44,23 @@ YARN_KEYS: Keys = {
     "rope.scaling.factor": 4.0,
     "rope.scaling.original_context_length": 16,
 }
+DELTA_NETS = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": KV_HEADS,
+    "linear_num_value_heads": HEADS,
+    "linear_key_head_dim": HEAD_SIZE,
+    "linear_value_head_dim": HEAD_SIZE,
+}
+DELTA_NET_KEYS: Keys = {
+    "full_attention_interval": 2,
+    "rope.dimension_count": HEAD_SIZE // 4,
+    "ssm.conv_kernel": 4,
+    "ssm.state_size": HEAD_SIZE,
+    "ssm.group_count": KV_HEADS,
+    "ssm.time_step_rank": HEADS,
+    "ssm.inner_size": HEADS * HEAD_SIZE,
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 EXPERT_KEYS: Keys = {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 8}
 
 
@@ -80,9 +98,7 @@ CASES = {
     "qwen3": Case("qwen3", SIZES, "qwen3"),
     "qwen3moe": Case(
         "qwen3_moe",
-        SIZES
-        | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
-        | {"norm_topk_prob": True},
+        SIZES | EXPERTS | {"norm_topk_prob": True},
         "qwen3moe",
         EXPERT_KEYS,
     ),
@@ -107,22 +123,12 @@ CASES = {
         "gpt-oss",
         YARN_KEYS | EXPERT_KEYS | {"attention.sliding_window": 5},
     ),
-    "qwen35": Case(
-        "qwen3_5_text",
-        SIZES
-        | {"layer_types": ["linear_attention", "full_attention"]}
-        | {"linear_num_key_heads": KV_HEADS, "linear_num_value_heads": HEADS}
-        | {"linear_key_head_dim": HEAD_SIZE, "linear_value_head_dim": HEAD_SIZE},
-        "qwen35",
-        {
-            "full_attention_interval": 2,
-            "rope.dimension_count": HEAD_SIZE // 4,
-            "ssm.conv_kernel": 4,
-            "ssm.state_size": HEAD_SIZE,
-            "ssm.group_count": KV_HEADS,
-            "ssm.time_step_rank": HEADS,
-            "ssm.inner_size": HEADS * HEAD_SIZE,
-        },
+    "qwen35": Case("qwen3_5_text", SIZES | DELTA_NETS, "qwen35", DELTA_NET_KEYS),
+    "qwen35moe": Case(
+        "qwen3_5_moe_text",
+        SIZES | DELTA_NETS | EXPERTS | {"shared_expert_intermediate_size": 12},
+        "qwen35moe",
+        DELTA_NET_KEYS | EXPERT_KEYS | {"expert_shared_feed_forward_length": 12},
     ),
     "gpt2": Case(
         "gpt2",
@@ -193,7 +199,9 @@ def converted(architecture: str, saved: Tensors) -> Iterator[tuple[str, torch.Te
             yield name, halves.transpose(1, 2).reshape(tensor.shape)
         elif architecture == "gpt2" and ".c_" in name:
             yield name, tensor.t()
-        elif architecture in ("gemma3", "qwen35") and "norm" in name:
+        elif "shared_expert_gate" in name:
+            yield name, tensor.squeeze()
+        elif architecture in ("gemma3", "qwen35", "qwen35moe") and "norm" in name:
             yield name, tensor + 1
         elif ".experts." not in name:
             yield name.replace("sinks", "sinks.weight"), tensor
@@ -231,7 +239,7 @@ def write_gguf(folder: Path, case: Case, architecture: str, config: Any) -> None
     }
     out = gguf.GGUFWriter(folder / "model.gguf", architecture)
     out.add_tokenizer_model("none")
-    if architecture == "qwen35":
+    if architecture.startswith("qwen35"):
         out.add_rope_dimension_sections([1, 1, 0, 0])
     for key, value in (keys | case.keys).items():
         add = {int: out.add_uint32, float: out.add_float32, str: out.add_string}[type(value)]
@@ -245,9 +253,9 @@ def write_gguf(folder: Path, case: Case, architecture: str, config: Any) -> None
 
 
 def main() -> None:
-    for name, case in CASES.items():
+    for name in sys.argv[1:] or CASES:
         torch.manual_seed(1)
-        folder = FOLDER / name
+        case, folder = CASES[name], FOLDER / name
         shutil.rmtree(folder, ignore_errors=True)
         model = seeded_model(case)
         with torch.no_grad():

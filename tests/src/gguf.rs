@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use opdock_models::Checkpoint;
+
 /// A metadata value: its GGUF type id and its bytes.
 #[derive(Clone)]
 pub struct Value(pub u32, pub Vec<u8>);
@@ -69,10 +71,33 @@ pub struct Gguf {
 }
 
 impl Gguf {
+    /// The tensors of a file, and its settings that are text or numbers.
+    pub fn read(path: &Path) -> Self {
+        let file = Checkpoint::open(path).expect("a sound file");
+        let keys = file.metadata().iter().filter_map(|(key, value)| {
+            let number = || value.as_f64().map(|number| Value::from(number as f32));
+            Some((key.clone(), value.as_str().map(Value::from).or_else(number)?))
+        });
+        let tensors = file.tensors().iter().map(|(name, stored)| {
+            let (code, shape) = (stored.dtype.code(), stored.shape.clone());
+            (name.clone(), Tensor { code, shape, bytes: stored.bytes().to_vec() })
+        });
+        Self { keys: keys.collect(), tensors: tensors.collect() }
+    }
+
     /// The same file, with one key added or replaced.
     pub fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
         self.keys.insert(key.to_owned(), value.into());
         self
+    }
+
+    /// The same file, with a vocabulary of the 256 bytes, `ab`, and these special tokens.
+    pub fn with_special_tokens(self, special: &[&str]) -> Self {
+        let bytes: Vec<_> = (0..=255).map(|byte| byte_token(byte).to_string()).collect();
+        let plain = bytes.iter().map(String::as_str).chain(["ab"]);
+        let kinds = plain.clone().map(|_| 1).chain(special.iter().map(|_| 3));
+        self.with("tokenizer.ggml.tokens", Value::from_iter(plain.chain(special.iter().copied())))
+            .with("tokenizer.ggml.token_type", Value::from_iter(kinds))
     }
 
     /// The same file, without this key or tensor.
@@ -128,31 +153,28 @@ impl Gguf {
     /// A two-layer Llama with seeded f32 weights and a context of 1,024. Its vocabulary is the 256
     /// bytes, `ab`, and the special tokens `<|im_start|>` and `<|im_end|>`.
     pub fn tiny_llama() -> Self {
-        const WIDTH: usize = 64;
-        const KV_WIDTH: usize = 32;
-        const HIDDEN: usize = 96;
+        Self::llama(64, 4, 96)
+    }
 
-        let mut tokens: Vec<_> = (0..=255).map(|byte| byte_token(byte).to_string()).collect();
-        tokens.extend(["ab", "<|im_start|>", "<|im_end|>"].map(String::from));
+    /// As [`Self::tiny_llama`], with these sizes, and half as many key and value heads.
+    pub fn llama(width: usize, heads: usize, hidden: usize) -> Self {
+        const VOCABULARY: usize = 259;
+
         let template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}\
                         <|im_start|>assistant";
         let mut model = Self::default()
             .with("general.architecture", "llama")
             .with("llama.block_count", 2u32)
             .with("llama.context_length", 1024u32)
-            .with("llama.embedding_length", WIDTH as u32)
-            .with("llama.attention.head_count", 4u32)
-            .with("llama.attention.head_count_kv", 2u32)
+            .with("llama.embedding_length", width as u32)
+            .with("llama.attention.head_count", heads as u32)
+            .with("llama.attention.head_count_kv", heads as u32 / 2)
             .with("llama.attention.layer_norm_rms_epsilon", 1e-5f32)
             .with("llama.rope.freq_base", 10_000f32)
-            .with("llama.rope.dimension_count", 16u32)
+            .with("llama.rope.dimension_count", (width / heads) as u32)
             .with("tokenizer.ggml.model", "gpt2")
             .with("tokenizer.ggml.pre", "gpt-2")
-            .with("tokenizer.ggml.tokens", Value::from_iter(tokens.iter().map(String::as_str)))
-            .with(
-                "tokenizer.ggml.token_type",
-                Value::from_iter((0..tokens.len()).map(|id| if id > 256 { 3 } else { 1 })),
-            )
+            .with_special_tokens(&["<|im_start|>", "<|im_end|>"])
             .with("tokenizer.ggml.merges", Value::from_iter(["a b"]))
             .with("tokenizer.chat_template", template);
 
@@ -163,20 +185,20 @@ impl Gguf {
                 (0..shape.iter().product()).map(|_| centre + (random.f32() - 0.5) * 0.6).collect();
             model.tensors.insert(format!("{name}.weight"), Tensor::f32(shape, &values));
         };
-        add("token_embd", &[tokens.len(), WIDTH]);
-        add("output", &[tokens.len(), WIDTH]);
-        add("output_norm", &[WIDTH]);
+        add("token_embd", &[VOCABULARY, width]);
+        add("output", &[VOCABULARY, width]);
+        add("output_norm", &[width]);
         for layer in 0..2 {
             for (part, shape) in [
-                ("attn_norm", &[WIDTH][..]),
-                ("attn_q", &[WIDTH, WIDTH]),
-                ("attn_k", &[KV_WIDTH, WIDTH]),
-                ("attn_v", &[KV_WIDTH, WIDTH]),
-                ("attn_output", &[WIDTH, WIDTH]),
-                ("ffn_norm", &[WIDTH]),
-                ("ffn_gate", &[HIDDEN, WIDTH]),
-                ("ffn_up", &[HIDDEN, WIDTH]),
-                ("ffn_down", &[WIDTH, HIDDEN]),
+                ("attn_norm", &[width][..]),
+                ("attn_q", &[width, width]),
+                ("attn_k", &[width / 2, width]),
+                ("attn_v", &[width / 2, width]),
+                ("attn_output", &[width, width]),
+                ("ffn_norm", &[width]),
+                ("ffn_gate", &[hidden, width]),
+                ("ffn_up", &[hidden, width]),
+                ("ffn_down", &[width, hidden]),
             ] {
                 add(&format!("blk.{layer}.{part}"), shape);
             }

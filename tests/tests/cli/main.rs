@@ -1,5 +1,7 @@
 //! The commands, as their users and their users' scripts see them. None of these needs a download.
 
+mod chat;
+mod explaining;
 mod graph_files;
 mod inspection;
 mod model_commands;

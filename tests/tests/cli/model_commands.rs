@@ -7,20 +7,20 @@ use tempfile::TempDir;
 
 use crate::column;
 
-struct Tiny(TempDir);
+pub struct Tiny(TempDir);
 
 impl Tiny {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self::of(&Gguf::tiny_llama())
     }
 
-    fn of(model: &Gguf) -> Self {
+    pub fn of(model: &Gguf) -> Self {
         let folder = tempfile::tempdir().unwrap();
         model.write(&folder, "tiny.gguf");
         Self(folder)
     }
 
-    fn command(&self, line: &str) -> Opdock {
+    pub fn command(&self, line: &str) -> Opdock {
         let mut command = opdock(&format!("{line} -m tiny.gguf --device cpu"));
         command.command().current_dir(&self.0);
         command
@@ -146,21 +146,6 @@ fn a_model_that_knows_nothing_is_as_perplexed_as_its_vocabulary_is_large() {
     let result = tiny.command("perplexity text.txt --context 32 --batch 4").json();
     assert_eq!(result["tokens"], 2 * 15);
     assert!((result["perplexity"].as_f64().unwrap() - 259.0).abs() < 1e-6);
-}
-
-#[test]
-fn chat_feeds_only_the_new_turn_and_replies_as_run_does() {
-    let tiny = Tiny::new();
-    let outcome = tiny.command("chat -n 1 --json").stdin("hello there\n\nagain\n").succeeds();
-    let messages = &outcome.json()["messages"];
-    assert_eq!(column(messages, "role"), ["user", "assistant", "user", "assistant"]);
-    assert_eq!(messages[1]["content"], tiny.command("run -n 1").arg("hello there").json()["text"]);
-    // Each turn is as long as its own template: the first one's 28 tokens are not fed again.
-    let fed = outcome
-        .stderr
-        .lines()
-        .filter_map(|line| line.strip_prefix("prompt: ")?.split(' ').next()?.parse().ok());
-    assert!(matches!(fed.collect::<Vec<usize>>()[..], [28, ..=27]), "{}", outcome.stderr);
 }
 
 #[test]

@@ -1,17 +1,14 @@
 //! A token's logits do not depend on how tokens are grouped into steps, nor on other sequences.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use opdock_models::{Checkpoint, Context, ContextOptions, Entry, Error, Model};
+use opdock_models::{Candidate, Checkpoint, Context, ContextOptions, Entry, Error, Model};
 use opdock_tests::gguf::Gguf;
-use opdock_tests::{has_vulkan, repository_path};
+use opdock_tests::has_vulkan;
 
-use crate::{CPU, VULKAN, assert_close, logits};
-
-fn seeded_tokens(seed: u64, count: usize) -> Vec<u32> {
-    let mut random = fastrand::Rng::with_seed(seed);
-    (0..count).map(|_| random.u32(..32)).collect()
-}
+use crate::{
+    CPU, VULKAN, assert_close, backends, logits, logits_together, seeded_gguf, seeded_tokens,
+};
 
 fn batches_agree(device: &str) {
     let folder = tempfile::tempdir().unwrap();
@@ -42,11 +39,13 @@ fn batches_agree_on_vulkan() {
     }
 }
 
+const TOP_K: usize = 5;
+
 fn context(model: &Path, sequences: usize) -> Context {
     let model = Model::new(Checkpoint::open(model).unwrap()).unwrap();
     let kv_types = [opdock::DType::F32; 2];
-    let options =
-        ContextOptions { length: Some(64), kv_types, sequences, batch: 16, ..Default::default() };
+    let (length, batch, top_k, all_logits) = (Some(64), 16, TOP_K, false);
+    let options = ContextOptions { length, kv_types, sequences, batch, all_logits, top_k };
     let workspace = opdock::Registry::discover().unwrap().workspace(&Default::default()).unwrap();
     model.context(workspace, options).unwrap()
 }
@@ -64,45 +63,94 @@ fn assert_as_alone(found: &[f32], model: &Path, tokens: &[u32]) {
     );
 }
 
-fn seeded_model(name: &str) -> PathBuf {
-    repository_path("tests/reference/architectures").join(name).join("model.gguf")
-}
+/// Layers with a window, experts, and a recurrent state.
+const KINDS: [&str; 3] = ["gemma3", "qwen3moe", "qwen35"];
 
 #[test]
 fn sequences_decode_together_as_they_do_alone() {
-    // It has layers with a window and layers without.
-    let model = seeded_model("gemma3");
-    let texts = [2, 28, 64].map(|len| seeded_tokens(len as u64, len));
-    let mut context = context(&model, texts.len());
-    let mut last = Vec::new();
-    for (sequence, text) in texts.iter().enumerate() {
-        let (&token, prompt) = text.split_last().unwrap();
-        assert_as_alone(context.feed(sequence, prompt).unwrap(), &model, prompt);
-        last.push(Entry { sequence, token });
-    }
-    let vocabulary = context.vocabulary();
-    for (found, text) in context.feed_batch(&last).unwrap().chunks(vocabulary).zip(&texts) {
-        assert_as_alone(found, &model, text);
-    }
-}
-
-#[test]
-fn a_shared_prefix_is_kept_and_the_rest_forgotten_even_by_a_recurrent_model() {
-    let first = seeded_tokens(1, 43);
-    let second = [&first[..25], &seeded_tokens(2, 5)].concat();
-    for model in ["llama3", "qwen35"].map(seeded_model) {
-        let mut context = context(&model, 1);
-        for (text, kept) in [(&first[..9], 0), (&first, 9), (&second, 25), (&second, 29)] {
-            assert_eq!(context.keep_prefix(0, text).unwrap(), kept);
-            assert_as_alone(context.feed(0, &text[kept..]).unwrap(), &model, text);
-            assert_eq!(context.tokens(0), text);
+    for model in KINDS.map(seeded_gguf) {
+        let texts = [2, 28, 64].map(|len| seeded_tokens(len as u64, len));
+        let mut context = context(&model, texts.len());
+        let mut last = Vec::new();
+        for (sequence, text) in texts.iter().enumerate() {
+            let (&token, prompt) = text.split_last().unwrap();
+            assert_as_alone(context.feed(sequence, prompt).unwrap(), &model, prompt);
+            last.insert(0, Entry { sequence, token });
+        }
+        let vocabulary = context.vocabulary();
+        let rows = context.feed_batch(&last).unwrap().chunks(vocabulary);
+        for (found, text) in rows.rev().zip(&texts) {
+            assert_as_alone(found, &model, text);
         }
     }
 }
 
 #[test]
+fn nine_sequences_of_different_lengths_share_their_steps_on_each_backend() {
+    // Nine tokens are padded to ten. At the end, one sequence has several tokens in a step.
+    let texts = [3, 3, 3, 11, 3, 3, 3, 3, 3].into_iter().zip(1..);
+    let texts: Vec<_> = texts.map(|(len, seed)| seeded_tokens(seed, len)).collect();
+    let texts: Vec<_> = texts.iter().map(Vec::as_slice).collect();
+    for model in KINDS.map(seeded_gguf) {
+        let mut alone = context(&model, 1);
+        let mut expected = Vec::new();
+        for text in &texts {
+            alone.truncate(0, 0).unwrap();
+            expected.extend(text.iter().map(|&token| alone.feed(0, &[token]).unwrap().to_vec()));
+        }
+        for device in backends() {
+            let found =
+                logits_together(&model, &texts, &format!("{device} --kv-type f32,f32 --batch 10"));
+            assert_close(&found, &expected, 1e-3, &format!("{} {device}", model.display()));
+        }
+    }
+}
+
+#[test]
+fn a_shared_prefix_is_kept_and_the_rest_forgotten() {
+    let first = seeded_tokens(1, 43);
+    let second = [&first[..25], &seeded_tokens(2, 5)].concat();
+    // A recurrent model goes back only to its mark, which is after the ninth token.
+    for (model, kept) in [("llama3", [0, 9, 25, 29, 4]), ("qwen35", [0, 9, 9, 9, 0])] {
+        let model = seeded_gguf(model);
+        let mut context = context(&model, 2);
+        context.feed(0, &second[..29]).unwrap();
+        for (text, kept) in
+            [&first[..9], &first, &second, &second, &first[..5]].into_iter().zip(kept)
+        {
+            assert_eq!(context.keep_prefix(1, text).unwrap(), kept);
+            assert_as_alone(context.feed(1, &text[kept..]).unwrap(), &model, text);
+            assert_eq!(context.tokens(1), text);
+            if text.len() == 9 {
+                context.mark(1).unwrap();
+            }
+        }
+        context.truncate(1, 3).unwrap();
+        assert_as_alone(context.feed(1, &first[3..7]).unwrap(), &model, &first[..7]);
+        assert_as_alone(context.feed(0, &second[29..]).unwrap(), &model, &second);
+    }
+}
+
+#[test]
+fn the_device_chooses_the_likeliest_tokens_of_each_row() {
+    let (model, prompt) = (seeded_gguf("llama3"), seeded_tokens(1, 19));
+    let likeliest = |logits: &[f32]| {
+        let mut all: Vec<_> =
+            (0..).zip(logits).map(|(token, &logit)| Candidate { token, logit }).collect();
+        all.sort_by(|a, b| b.logit.total_cmp(&a.logit));
+        all[..TOP_K].to_vec()
+    };
+    let [mut whole, mut top] = [(); 2].map(|()| context(&model, 2));
+    assert_eq!(top.feed_top(1, &prompt).unwrap(), likeliest(whole.feed(1, &prompt).unwrap()));
+    let entries: Vec<_> =
+        (0..9).map(|token| Entry { sequence: token as usize % 2, token }).collect();
+    let rows = whole.feed_batch(&entries).unwrap().chunks(top.vocabulary());
+    assert_eq!(top.feed_batch_top(&entries).unwrap(), rows.flat_map(likeliest).collect::<Vec<_>>());
+}
+
+#[test]
 fn a_refused_step_changes_nothing() {
-    let model = seeded_model("llama3");
+    let model = seeded_gguf("llama3");
     let mut context = context(&model, 1);
     context.feed(0, &[5, 6]).unwrap();
     assert!(matches!(

@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 
 use opdock_models::{Checkpoint, Model, Tokenizer};
 use opdock_tests::gguf::{Gguf, Tensor};
-use opdock_tests::{opdock, repository_path};
+use opdock_tests::opdock;
 use safetensors::SafeTensors;
 use serde_json::json;
 use tempfile::{TempDir, tempdir};
 
-use crate::{CPU, logits};
+use crate::{CPU, logits, seeded_folder};
 
 fn logits_of(model: &Path) -> Vec<Vec<f32>> {
     logits(model, &[1, 20, 3, 4, 9], CPU)
@@ -181,11 +181,7 @@ fn a_damaged_header_never_panics() {
 fn saved_folder() -> (TempDir, PathBuf, PathBuf) {
     let folder = tempdir().unwrap();
     let [config, weights] = ["config.json", "model.safetensors"].map(|name| {
-        fs::copy(
-            repository_path("tests/reference/architectures/llama3").join(name),
-            folder.path().join(name),
-        )
-        .unwrap();
+        fs::copy(seeded_folder("llama3").join(name), folder.path().join(name)).unwrap();
         folder.path().join(name)
     });
     (folder, config, weights)
@@ -235,7 +231,7 @@ fn a_bad_folder_says_why() {
     let text = fs::read_to_string(&config).unwrap();
     for (from, to, cause) in [
         ("\"llama\"", "\"rwkv\"", "unknown architecture \"rwkv\""),
-        ("\"silu\"", "\"relu\"", "activation \"relu\""),
+        ("\"silu\"", "\"mish\"", "activation \"mish\""),
         ("\"hidden_size\": 32", "\"hidden_size\": \"wide\"", "hidden_size is \"wide\""),
         ("{", "", "bad JSON"),
     ] {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use opdock_tests::gguf::Gguf;
 use opdock_tests::hub::{COMMIT, TestHub};
-use opdock_tests::{Opdock, opdock, repository_path};
+use opdock_tests::{Opdock, opdock};
 use tempfile::TempDir;
 
 const GGUF: &str = "org/name/tiny.gguf";
@@ -19,7 +19,7 @@ struct Setup {
 impl Setup {
     /// A hub with a GGUF file and a safetensors model, and an empty cache.
     fn new() -> Self {
-        let saved = repository_path("tests/reference/architectures/llama3");
+        let saved = crate::seeded_folder("llama3");
         let files = ["config.json", "model.safetensors"]
             .map(|name| (name.into(), fs::read(saved.join(name)).unwrap()));
         let hub = TestHub::start(

@@ -3,26 +3,57 @@
 mod architectures;
 mod batching;
 mod files;
+mod formats;
 mod hub;
+mod plans;
 mod reference;
 mod smollm2_gguf;
 mod text;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use opdock_tests::opdock;
+use opdock_tests::{has_vulkan, opdock, repository_path};
 
 /// The flags that put a model on each backend. On Vulkan, the validation layers watch.
 const CPU: &str = "--device cpu";
 const VULKAN: &str = "--device vulkan --option vulkan.validation=on";
 
+/// The flags of each backend that this machine has.
+fn backends() -> impl Iterator<Item = &'static str> {
+    [CPU, VULKAN].into_iter().filter(|&flags| flags == CPU || has_vulkan())
+}
+
+/// The folder of a model that `reference/make_architectures.py` made.
+fn seeded_folder(name: &str) -> PathBuf {
+    repository_path("tests/reference/architectures").join(name)
+}
+
+fn seeded_gguf(name: &str) -> PathBuf {
+    seeded_folder(name).join("model.gguf")
+}
+
+/// Ids that every seeded model knows.
+fn seeded_tokens(seed: u64, count: usize) -> Vec<u32> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    (0..count).map(|_| random.u32(..32)).collect()
+}
+
 /// What `opdock logits` writes for these tokens: a row for each. No warning may come with it.
 #[track_caller]
 fn logits(model: &Path, tokens: &[u32], flags: &str) -> Vec<Vec<f32>> {
+    logits_together(model, &[tokens], flags)
+}
+
+/// As [`logits`], for sequences that are fed together.
+#[track_caller]
+fn logits_together(model: &Path, sequences: &[&[u32]], flags: &str) -> Vec<Vec<f32>> {
     let folder = tempfile::tempdir().unwrap();
-    let out = folder.path().join("logits.npy");
-    let ids = tokens.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
-    let outcome = opdock(&format!("logits --tokens {ids} {flags}"))
+    let (out, tokens) = (folder.path().join("logits.npy"), sequences.concat());
+    let outcome = sequences
+        .iter()
+        .fold(opdock(&format!("logits {flags}")), |command, ids| {
+            command.flag("--tokens", format!("{ids:?}"))
+        })
         .flag("-m", model)
         .flag("-o", &out)
         .succeeds();

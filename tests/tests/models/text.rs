@@ -79,6 +79,33 @@ fn streamed_text_never_breaks_a_character() {
 }
 
 #[test]
+fn every_end_token_of_the_settings_ends_a_reply() {
+    let model = Gguf::tiny_llama()
+        .with("tokenizer.ggml.eos_token_id", 7u32)
+        .with("tokenizer.ggml.eot_token_id", 8u64)
+        .with("tokenizer.ggml.eom_token_id", -1i32)
+        .with("tokenizer.ggml.eos_token_ids", Value::from_iter([9, 10]));
+    let tokenizer = tokenizer_of(&model);
+    assert_eq!(Vec::from_iter((0..259).filter(|&id| tokenizer.is_end(id))), [7, 8, 9, 10, 258]);
+}
+
+#[test]
+fn channels_tell_reasoning_from_the_answer_and_their_headers_are_not_text() {
+    let added = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>"];
+    let tokenizer = tokenizer_of(&Gguf::tiny_llama().with_special_tokens(&added));
+    let reply = "<|channel|>analysis<|message|>Hm.<|end|>\
+                 <|start|>assistant<|channel|>final<|message|>Paris.<|return|>";
+    let mut stream = tokenizer.stream(&tokenizer.encode("<|start|>assistant").unwrap()).unwrap();
+    let mut texts = [String::new(), String::new()];
+    let tokens = tokenizer.encode(reply).unwrap();
+    for token in tokens.into_iter().take_while(|&token| !tokenizer.is_end(token)) {
+        let piece = stream.push(token).unwrap();
+        texts[usize::from(stream.is_reasoning())] += &piece;
+    }
+    assert_eq!(texts, ["Paris.", "Hm."]);
+}
+
+#[test]
 fn a_gguf_vocabulary_gives_the_ids_of_tokenizer_json() {
     const PIECES: [&str; 20] = [
         "the",

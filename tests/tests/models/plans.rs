@@ -1,0 +1,51 @@
+//! What a model's plan puts on a GPU plugin, and what it fuses and copies there.
+
+use std::path::Path;
+
+use opdock_tests::gguf::Gguf;
+use opdock_tests::{has_vulkan, opdock};
+use serde_json::Value;
+
+use crate::{seeded_folder, seeded_gguf};
+
+fn plan(model: &Path) -> Value {
+    opdock("plan --device cpu,vulkan --prefer vulkan").flag("-m", model).json()
+}
+
+#[test]
+fn experts_and_delta_nets_stay_on_vulkan_with_their_routing_rope_and_cache_fused() {
+    for name in ["qwen3moe", "qwen35moe"].into_iter().take_while(|_| has_vulkan()) {
+        let plan = plan(&seeded_gguf(name));
+        let nodes = plan["nodes"].as_array().unwrap();
+        assert!(nodes.iter().all(|node| node["device"] == "vulkan:0"), "{name}: {plan}");
+        for (part, fused) in [
+            ("route.ids", "soft_max+top_k+get_rows+sum_rows+div"),
+            ("rope_q", "+rope"),
+            ("rope_k", "+rope"),
+            ("cache_k.set", "+set_rows"),
+            ("cache_v.set", "+set_rows"),
+        ] {
+            let node = nodes.iter().find(|node| node["name"] == format!("blk.1.{part}")).unwrap();
+            assert!(
+                node["fusion"].as_str().is_some_and(|ops| ops.contains(fused)),
+                "{name}: {node}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_device_that_imports_files_copies_no_byte_of_a_model() {
+    if !has_vulkan() {
+        return;
+    }
+    let listing = opdock("devices --device vulkan").json();
+    if listing["devices"][0]["buffers"]["host_import"]["file_mappings"] != true {
+        return opdock_tests::skip("the Vulkan device does not import mapped files");
+    }
+    let folder = tempfile::tempdir().unwrap();
+    for model in [Gguf::tiny_llama().write(&folder, "tiny.gguf"), seeded_folder("qwen3")] {
+        let used = &plan(&model)["memory_use"][0];
+        assert!(used["imported"].as_u64() > Some(0) && used["copied"] == 0, "{used}");
+    }
+}
