@@ -2,6 +2,7 @@
 // one value, one block where it ENCODES, or eight values with VECTORS.
 #include "blocks.cuh"
 
+#if ENCODES
 DEVICE void put_half(u8* at, float value) {
     u16 bits = to_f16(value);
     at[0] = bits, at[1] = bits >> 8;
@@ -53,6 +54,7 @@ template <class F> DEVICE void encode(u8* block, F value) {
     }
     UNROLL for (int i = 0; i < (top == 31 ? 4 : 0); i++) codes[i] = fifth_bits >> 8 * i;
 }
+#endif
 
 DEVICE void run(const Params& p) {
     await_inputs(p);
@@ -75,9 +77,9 @@ DEVICE void run(const Params& p) {
         return store_eight(TO, target + 8 * part * p.out.strides[0], values);
     }
     target += part * p.out.strides[0];
-    if (ENCODES) {
-        return encode((u8*)target, [&](u32 i) { return load(FROM, source + (part * block_len(TO) + i) * stride); });
-    }
+#if ENCODES
+    encode((u8*)target, [&](u32 i) { return load(FROM, source + (part * block_len(TO) + i) * stride); });
+#else
     if (FROM == I32 || FROM == I64) {
         i64 value = load_integer(FROM, source + part * stride);
         if (TO == I64) *(i64*)target = value;
@@ -89,4 +91,5 @@ DEVICE void run(const Params& p) {
     if (TO == I64) *(i64*)target = value != value ? 0 : __float2ll_rz(value);
     else if (TO == I32) *(int*)target = value != value ? 0 : __float2int_rz(value);
     else store(TO, target, value);
+#endif
 }

@@ -59,4 +59,5 @@ pub const HEADERS: &[Source] = sources![
     "include/ptx.cuh",
     "mul_mat/batches.cuh",
     "mul_mat/input.cuh",
+    "mul_mat/one_row.cuh",
 ];

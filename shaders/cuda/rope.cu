@@ -7,8 +7,7 @@ DEVICE void run(const Params& p) {
     u64 token = thread_number() / 32;
     const u32 first = peel(token, (p.heads + HEADS - 1) / HEADS) * HEADS;
     // Two pairs a lane cover most heads, and are ready before x is.
-    const bool starts_early = p.rope.positions.settled && (!p.rope.factors.present() || p.rope.factors.settled)
-                              && (!p.gain.present() || p.gain.settled) && (!p.rows.present() || p.rows.settled);
+    const bool starts_early = is_settled(p.rope.positions, p.rope.factors, p.gain, p.rows);
     if (!starts_early || token >= p.tokens) await_inputs(p);
     if (token >= p.tokens) return;
     const i64 row = p.rows.present() ? p.rows.integer(token) : token;

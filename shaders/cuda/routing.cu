@@ -14,14 +14,6 @@ template <int N> DEVICE void soft_max(float (&values)[N]) {
     UNROLL for (int i = 0; i < N; i++) values[i] = top == -INF ? 0 : values[i] * share;
 }
 
-DEVICE u32 least_in_warp(u32 value) {
-#if __CUDA_ARCH__ >= 800
-    return __reduce_min_sync(~0u, value);
-#else
-    return across_warp(value, Least());
-#endif
-}
-
 DEVICE void run(const Params& p) {
     await_inputs(p);
     const u64 token = thread_number() / 32;

@@ -26,3 +26,24 @@ fn with_reclaimable(reported: Heap, meminfo: &str) -> Heap {
         _ => reported,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GIB: usize = 1 << 30;
+    /// A machine of 120 GiB whose file cache holds nearly all that is not in use.
+    const MEMINFO: &str = "MemTotal:       125829120 kB\nMemFree:         2097152 kB\n\
+        MemAvailable:   115343360 kB\nCached:         113246208 kB\nSwapFree:       16777216 kB\n";
+
+    #[test]
+    fn only_an_integrated_gpu_counts_what_the_system_can_reclaim() {
+        let free = |size, is_host_ram, meminfo| {
+            with_reclaimable(Heap { size, free: 2 * GIB, is_host_ram }, meminfo).free
+        };
+        assert_eq!(free(120 * GIB, true, MEMINFO), 110 * GIB);
+        assert_eq!(free(64 * GIB, true, MEMINFO), 64 * GIB);
+        assert_eq!(free(120 * GIB, true, ""), 2 * GIB);
+        assert_eq!(free(120 * GIB, false, MEMINFO), 2 * GIB);
+    }
+}

@@ -17,6 +17,9 @@ mod pack;
 mod schedule;
 mod select;
 mod settings;
+mod tuning; // TUNING
+#[cfg(test)]
+mod tests;
 
 use std::sync::{Arc, OnceLock};
 

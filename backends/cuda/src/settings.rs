@@ -58,7 +58,4 @@ impl Settings {
     }
 }
 
-/// TUNING
-pub fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}
+pub use crate::tuning::knob; // TUNING

@@ -33,7 +33,7 @@ DEVICE void fetch(char* tile, const View& view, u32 dtype, u32 len, u32 group, u
     if (COPIES) {
         UNROLL for (u32 key = 0; key < KEYS; key += AT_ONCE) {
             bool valid = first + own + key < end && at < len;
-            copy_async(to + key * PITCH, valid ? row + key * view.strides[1] + 2 * at : view.start, valid);
+            copy_async(shared_address(to) + key * PITCH, valid ? row + key * view.strides[1] + 2 * at : view.start, valid);
         }
         return;
     }
@@ -53,7 +53,7 @@ DEVICE void run(const Params& p) {
     const u32 first_row = (gridDim.x - 1 - blockIdx.x) / groups * ROWS;
     const u32 rows = min(ROWS, p.tokens * p.ratio - first_row), warp_row = FEW ? 0 : 16 * warp;
 
-    const bool starts_early = !p.ranges.present() || p.ranges.settled;
+    const bool starts_early = is_settled(p.ranges);
     if (!starts_early) await_inputs(p);
     u32 begin = ~0u, end = 0;
     for (u32 row = lane; row < rows; row += 32) {
@@ -108,6 +108,7 @@ DEVICE void run(const Params& p) {
         await_copies<STAGES - 2>();
         __syncthreads();
         fetch_tile(tile + STAGES - 1);
+        if (tile == 0) mark(p, 2); // TUNING
         const u32 skipped = FEW ? warp * OWN_KEYS : 0, first_key = begin + tile * KEYS + skipped;
         const char* k = ring + tile % STAGES * 2 * TILE_BYTES + skipped * PITCH;
         float scores[OWN_KEYS / 2] = {};
@@ -154,6 +155,7 @@ DEVICE void run(const Params& p) {
         }
     }
 
+    mark(p, 3); // TUNING
     // The sums pass through shared memory, so that a warp has whole rows.
     __syncthreads();
     float* shared = (float*)ring;

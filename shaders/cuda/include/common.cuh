@@ -88,6 +88,10 @@ struct View {
     DEVICE i64 integer(u64 i, u64 j = 0) const { return load_integer(dtype, at(i, j)); }
 };
 
+template <class... Views> DEVICE bool is_settled(const Views&... views) {
+    return ((!views.present() || views.settled) && ...);
+}
+
 // How a kernel overlaps with its neighbours; see backends/cuda/src/schedule.rs.
 enum : u32 { LEADS = 1, FOLLOWS = 2 };
 
@@ -99,11 +103,26 @@ struct Params {
     PARAMS
 };
 
+// TUNING BEGIN
+DEVICE void mark(const Params& p, int which) {
+#ifdef D_ALL_TRACE
+    u32 block = blockIdx.y * gridDim.x + blockIdx.x, back = gridDim.x * gridDim.y - 1 - block, core;
+    if (threadIdx.x != 0 || (block >= 512 && back >= 512)) return;
+    u64 now, *to = (u64*)p.error + 8 * (block < 512 ? block : 512 + back);
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now) :: "memory");
+    to[which] = now;
+    if (which == 0) { asm volatile("mov.u32 %0, %%smid;" : "=r"(core)); to[7] = core; }
+#endif
+}
+// TUNING END
 DEVICE void report_bad_index(const Params& p, u32 node = 0) { *p.error = p.culprit + node; }
 
 DEVICE void await_inputs(const Params& p) {
-    if (!(p.order & FOLLOWS)) await_previous_kernel();
+    // The fence drops what this core has cached, as waiting does.
+    if (p.order & FOLLOWS) asm volatile("fence.acq_rel.gpu;" ::: "memory");
+    else await_previous_kernel();
     if (p.order & LEADS) let_next_kernel_start();
+    mark(p, 1); // TUNING
 }
 
 DEVICE void run(const Params& p);
@@ -114,10 +133,15 @@ DEVICE void run(const Params& p);
 
 extern "C" __global__ void __launch_bounds__(BOUNDS) KERNEL(const __grid_constant__ Params p) {
     if (!(p.order & LEADS)) let_next_kernel_start();
+    mark(p, 0); // TUNING
     run(p);
+    mark(p, 6); // TUNING
     // The next kernel waits for this one alone, so this one may not end before its predecessor.
     if (p.order & FOLLOWS && blockIdx.x == 0 && threadIdx.x == 0) await_previous_kernel();
 }
+
+// The warp's place in its block. The shuffle tells the compiler that all lanes agree on it.
+DEVICE u32 warp_number() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
 DEVICE u64 thread_number() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }
 
@@ -159,6 +183,14 @@ template <class T, class F> DEVICE T across_warp(T value, F combine) {
         value = combine(value, __shfl_xor_sync(~0u, value, step));
     }
     return value;
+}
+
+DEVICE u32 least_in_warp(u32 value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_min_sync(~0u, value);
+#else
+    return across_warp(value, Least());
+#endif
 }
 
 // Combines the values of all the block's threads. `neutral` changes nothing.

@@ -12,10 +12,14 @@ DEVICE void arrive(u64* barrier) {
                  :: "r"(shared_address(barrier)) : "memory");
 }
 
-// Waits until the barrier has completed its round number `round`, counted from 0.
+// Waits until the barrier has completed its round number `round`, counted from 0. A try lasts a
+// microsecond at most. After 2^24 of them the run fails, so that a fault cannot hang the card.
 DEVICE void await_barrier(u64* barrier, u32 round) {
-    asm volatile("{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-                 "@!done bra AGAIN;}" :: "r"(shared_address(barrier)), "r"(round & 1) : "memory");
+    asm volatile("{.reg .pred done, more; .reg .u32 tries; mov.u32 tries, 0;"
+                 "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 1000;"
+                 "@done bra DONE; add.u32 tries, tries, 1; setp.lt.u32 more, tries, 1 << 24;"
+                 "@more bra AGAIN; trap; DONE:}"
+                 :: "r"(shared_address(barrier)), "r"(round & 1) : "memory");
 }
 
 // Copies to shared memory, and counts as one arrival at `barrier` once the bytes are there.
@@ -30,11 +34,11 @@ DEVICE void copy_bulk(void* to, const void* from, u32 bytes, u64* barrier) {
 
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-DEVICE void await_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
-// Keeps the compiler from moving a use of the register across this point.
-DEVICE void pin(float& value) { asm volatile("" : "+f"(value) :: "memory"); }
-DEVICE void pin(u32& value) { asm volatile("" : "+r"(value) :: "memory"); }
+// Waits for all of the warp's groups of products but the last PENDING.
+template <int PENDING> DEVICE void await_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
+}
 
 // As N / 8 calls of `mma` in each of four warps. `b` points into the first of N swizzled rows of 128
 // bytes, which start at a multiple of 1,024.
@@ -54,11 +58,11 @@ template <int N, bool BRAIN> DEVICE void wgmma(float* c, const u32* a, const cha
     asm volatile("{.reg .pred adds; setp.eq.u32 adds, 0, 0; wgmma.mma_async.sync.aligned." \
                  SHAPE ".f32." TYPE "." TYPE " " OPERANDS ", adds, 1, 1, 0;}"              \
                  : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor))
-#define WGMMA(WIDTH, OPERANDS, ...)                                                        \
+#define OF_WIDTH(WIDTH, OPERANDS, ...)                                                     \
     if constexpr (N == WIDTH && BRAIN) TYPED("m64n" #WIDTH "k16", "bf16", OPERANDS, __VA_ARGS__); \
     if constexpr (N == WIDTH && !BRAIN) TYPED("m64n" #WIDTH "k16", "f16", OPERANDS, __VA_ARGS__)
-    WGMMA(16, "{" R8 "}, {%8,%9,%10,%11}, %12", C8(0));
-    WGMMA(32, "{" R16 "}, {%16,%17,%18,%19}, %20", C16(0));
-    WGMMA(64, "{" R32 "}, {%32,%33,%34,%35}, %36", C32(0));
-    WGMMA(128, "{" R64 "}, {%64,%65,%66,%67}, %68", C32(0), C32(32));
+    OF_WIDTH(16, "{" R8 "}, {%8,%9,%10,%11}, %12", C8(0));
+    OF_WIDTH(32, "{" R16 "}, {%16,%17,%18,%19}, %20", C16(0));
+    OF_WIDTH(64, "{" R32 "}, {%32,%33,%34,%35}, %36", C32(0));
+    OF_WIDTH(128, "{" R64 "}, {%64,%65,%66,%67}, %68", C32(0), C32(32));
 }

@@ -91,16 +91,15 @@ DEVICE constexpr u32 magic(int at, int n = 0) { return 0x10001u * ((25 - at) << 
 template <u32 D> struct TileReader {
     using F = Format<D>;
     const char* tile;
-    u32 lane;
     // Of the lane's two rows. For q4_k and q5_k, words 1 to 4 become 8 scales and 8 minima.
     u32 headers[2][5];
 
     DEVICE void open(const char* at) {
-        tile = at, lane = threadIdx.x % 32;
+        tile = at;
         UNROLL for (int row = 0; row < 2; row++) {
             u32* h = headers[row];
             if constexpr (F::HEADER > 0) {
-                load_words<F::HEADER>(h, tile + F::HEADERS_AT + 4 * F::HEADER * pair_row(lane, row), 0);
+                load_words<F::HEADER>(h, tile + F::HEADERS_AT + 4 * F::HEADER * pair_row(threadIdx.x % 32, row), 0);
             }
             if constexpr (D == Q4_K || D == Q5_K) {
                 u32 scales = h[1], minima = h[2], halves = h[3];
@@ -136,6 +135,27 @@ template <u32 D> struct TileReader {
         return __byte_perm(lower, upper, 0x3210 | (codes >> 1 & 0x4444));
     }
 
+    // The two codes of a pair, moved to bit `at` of their halves, over the bits of `rest`.
+    static DEVICE u32 codes(const u32* low, const u32* high, int pair, int at, u32 rest) {
+        u32 word = low[pair * F::LOW / 16] >> (pair * F::LOW % 16 - at);
+        u32 bits = insert_bits(word, 0x10001u * ((1 << F::LOW) - 1) << at, rest);
+        if constexpr (F::HIGH > 0) {
+            u32 top = high[pair * F::HIGH / 16];
+            int from = pair * F::HIGH % 16, to = at + F::LOW;
+            top = from > to ? top >> (from - to) : top << (to - from);
+            bits = insert_bits(top, 0x10001u * ((1 << F::HIGH) - 1) << to, bits);
+        }
+        return bits;
+    }
+
+    static DEVICE void load_planes(const char* tile, int step, u32* low, u32* high) {
+        const char* planes = tile + step * F::STEP_BYTES;
+        load_words<F::LOW>(low, planes + word_at(F::LOW, threadIdx.x % 32, 0), 512);
+        if constexpr (F::HIGH > 0) {
+            load_words<F::HIGH>(high, planes + 128 * F::LOW + word_at(F::HIGH, threadIdx.x % 32, 0), 0);
+        }
+    }
+
     static DEVICE u32 levels(const u32* low, const u32* high, int pair) {
         u32 word = low[pair * F::LOW / 16];
         int shift = pair * F::LOW % 16, at = shift % 8;
@@ -150,28 +170,17 @@ template <u32 D> struct TileReader {
         } else if constexpr (D == Q1_0) {
             return insert_bits(~word << (15 - shift), 0x80008000, 0x3c003c00);
         } else {
-            u32 bits = insert_bits(word >> (shift - at), 0x10001u * ((1 << F::LOW) - 1) << at, magic(at));
-            if constexpr (F::HIGH > 0) {
-                u32 top = high[pair * F::HIGH / 16];
-                int from = pair * F::HIGH % 16, to = at + F::LOW;
-                top = from > to ? top >> (from - to) : top << (to - from);
-                bits = insert_bits(top, 0x10001u * ((1 << F::HIGH) - 1) << to, bits);
-            }
-            return sub_pairs(bits, magic(at, zero_code(D)));
+            return sub_pairs(codes(low, high, pair, at, magic(at)), magic(at, zero_code(D)));
         }
     }
 
     // Operand j of the step is pairs[4j] to pairs[4j + 3]. `step` must be a constant.
     DEVICE void read(int step, u32 (&pairs)[16]) const {
-        const char* planes = tile + step * F::STEP_BYTES;
         if constexpr (is_float(D)) {
-            load_words<16>(pairs, planes + word_at(16, lane, 0), 512);
+            load_planes(tile, step, pairs, nullptr);
         } else {
             u32 low[F::LOW], high[2];
-            load_words<F::LOW>(low, planes + word_at(F::LOW, lane, 0), 512);
-            if constexpr (F::HIGH > 0) {
-                load_words<F::HIGH>(high, planes + 128 * F::LOW + word_at(F::HIGH, lane, 0), 0);
-            }
+            load_planes(tile, step, low, high);
             UNROLL for (int pair = 0; pair < 16; pair++) {
                 int group = (64 * step + pair / 4 * 16) / F::GROUP;
                 u32 level = levels(low, high, pair);
@@ -189,12 +198,11 @@ template <u32 D> struct TileReader {
     }
 };
 
-// A warp starts to copy one tile to shared memory.
-template <u32 D> DEVICE void fetch_tile(char* to, const char* from) {
-    u32 own = threadIdx.x % 32 * 16;
+// A warp starts to copy one tile to shared memory. Each lane names its first 16 bytes on both sides.
+template <u32 D> DEVICE void fetch_tile(u32 to, const char* from) {
     UNROLL for (int at = 0; at < Format<D>::BYTES; at += 512) {
-        if (at + 512 <= Format<D>::BYTES || at + own < Format<D>::BYTES) {
-            copy_async(to + at + own, from + at + own);
+        if (at + 512 <= Format<D>::BYTES || threadIdx.x % 32 < Format<D>::BYTES % 512 / 16) {
+            copy_async(to + at, from + at);
         }
     }
 }

@@ -9,6 +9,10 @@ DEVICE char* dynamic_shared() {
 
 DEVICE u32 shared_address(const void* at) { return (u32)__cvta_generic_to_shared(at); }
 
+// Keeps the compiler from moving a use of the register across this point.
+DEVICE void pin(float& value) { asm volatile("" : "+f"(value) :: "memory"); }
+DEVICE void pin(u32& value) { asm volatile("" : "+r"(value) :: "memory"); }
+
 DEVICE float from_f16(u16 bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -99,13 +103,13 @@ template <bool TRANSPOSED> DEVICE void load_matrices(u32 (&to)[4], const void* r
 #undef LOAD
 }
 
-// Starts a copy of 16 bytes to shared memory, or of zeros where the source is not `valid`.
-DEVICE void copy_async(void* to, const void* from, bool valid = true) {
+// Starts a copy of 16 bytes to a `shared_address`, or of zeros where the source is not `valid`.
+DEVICE void copy_async(u32 to, const void* from, bool valid = true) {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 :: "r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0) : "memory");
+                 :: "r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
 #else
-    *(uint4*)to = valid ? *(const uint4*)from : uint4{0, 0, 0, 0};
+    *(uint4*)__cvta_shared_to_generic(to) = valid ? *(const uint4*)from : uint4{0, 0, 0, 0};
 #endif
 }
 

@@ -23,7 +23,7 @@ DEVICE void run(const Params& p) {
         u64 offset = min(row, p.n - 1 - first) * p.x.strides[0] + k * p.x.strides[1];
         return load(X_IS_F32 ? F32 : p.x.dtype, x + offset);
     };
-    auto gain = [&](u32 k) { return NORMALISES ? *(const float*)p.gain.at(k) : 1; };
+    auto gain = [&](u32 k) { return NORMALISES ? p.gain.get(k) : 1; };
 
     constexpr int BATCH = is_float(W) ? 8 / ROWS : 1;
     float sums[ROWS] = {}, squares[ROWS] = {};

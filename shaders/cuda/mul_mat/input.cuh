@@ -3,7 +3,7 @@
 #include "packed.cuh"
 
 // Values `first` to `first` + 7 of a row of `len`, with zeros past its end. With VECTORS, rows are
-// whole, aligned runs of eight f32 values.
+// whole, aligned runs of eight values, and x is f32.
 DEVICE void read_run(const View& view, const char* row, u64 stride, u32 first, u32 len, float (&values)[8]) {
     if (VECTORS && first < len) return load_eight(F32, row + 4 * first, values);
     UNROLL for (int i = 0; i < 8; i++) {
@@ -11,13 +11,17 @@ DEVICE void read_run(const View& view, const char* row, u64 stride, u32 first, u
     }
 }
 
-// Adds a run to the sum of squares, multiplies it by the gain if there is one, and gives its peak.
-DEVICE float apply_gain(const View& gain, u32 first, u32 len, float (&values)[8], float& squares) {
-    if (gain.present()) {
-        float gains[8];
-        read_run(gain, gain.start, gain.strides[0], first, len, gains);
-        UNROLL for (int i = 0; i < 8; i++) squares += values[i] * values[i], values[i] *= gains[i];
-    }
+DEVICE void read_gains(const View& gain, u32 first, u32 len, float (&gains)[8]) {
+    if (VECTORS && gain.dtype != F32 && first < len) load_eight(gain.dtype, gain.at(first), gains);
+    else read_run(gain, gain.start, gain.strides[0], first, len, gains);
+}
+
+// Adds a run to the sum of squares, and multiplies it by its gains.
+DEVICE void apply_gains(const float (&gains)[8], float (&values)[8], float& squares) {
+    UNROLL for (int i = 0; i < 8; i++) squares += values[i] * values[i], values[i] *= gains[i];
+}
+
+DEVICE float peak_of(const float (&values)[8]) {
     float peak = 0;
     UNROLL for (int i = 0; i < 8; i++) peak = fmaxf(peak, fabsf(values[i]));
     return peak;

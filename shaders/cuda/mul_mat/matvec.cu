@@ -13,6 +13,7 @@
 // With experts, blockIdx.y is one choice of one token.
 #include "math.cuh"
 #include "mul_mat/input.cuh"
+#include "mul_mat/one_row.cuh"
 
 // What one pair of results needs besides its sums.
 struct Ending {
@@ -44,14 +45,20 @@ DEVICE Ending prepare_ending(const Params& p, const Part& part, u32 m, u32 row, 
 
 template <u32 D, class Part> DEVICE void multiply(const Params& p, const Part& part) {
     using F = Format<D>;
-    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
+#ifdef D_OLD
+    constexpr bool BARE = false;
+#else
+    constexpr bool BARE = ONE_ROW && !is_float(D);
+#endif
+    const u32 lane = threadIdx.x % 32, warp = warp_number(), warps = blockDim.x / 32;
     const u32 columns = ONE_ROW ? 1 : p.columns;
     const u32 chunks = (p.k + 255) / 256, x_pitch = 512 * chunks + 16;
     char* ring = dynamic_shared() + warp * STAGES * F::BYTES;
     char* x = dynamic_shared() + p.ring_bytes;
-    float* scales = (float*)(x + columns * x_pitch);
-    float* squares = scales + columns * chunks;
-    float* partials = squares + columns * chunks;
+    float* squares = (float*)(x + columns * x_pitch);
+    float* x_sums = squares + 16 * columns;
+    float* scales = x_sums + (ONE_ROW ? 16 * chunks : 0);
+    float* partials = scales + columns * chunks;
 
     const u32 first_band = (blockIdx.x - part.first_block) * part.block_bands;
     const u32 bands = min(part.block_bands, (part.m + 15) / 16 - first_band);
@@ -59,7 +66,7 @@ template <u32 D, class Part> DEVICE void multiply(const Params& p, const Part& p
     const u32 tiles = part.glu ? 2 * matrix_tiles : matrix_tiles, share = (tiles + warps - 1) / warps;
     const u32 begin = min(warp * share, tiles), end = min(begin + share, tiles);
 
-    const bool starts_early = !p.experts.present() && part.w.settled;
+    const bool starts_early = !p.experts.present() && part.w.settled && is_settled(p.gain);
     if (!starts_early) await_inputs(p);
     u32 token = 0, choice = 0, expert = 0;
     if (p.experts.present()) {
@@ -73,51 +80,75 @@ template <u32 D, class Part> DEVICE void multiply(const Params& p, const Part& p
         return tile < matrix_tiles ? part.w.start + offset + (u64)tile * F::BYTES
                                    : part.up + offset + (u64)(tile - matrix_tiles) * F::BYTES;
     };
+    // Tiles are fetched in order, so the lane's part of the next one is mostly a step further on.
+    const char* next = source(begin) + 16 * lane;
+    const u32 own_ring = shared_address(ring) + 16 * lane;
     auto fetch = [&](u32 tile, u32 stage) {
-        if (tile < end) fetch_tile<D>(ring + stage * F::BYTES, source(tile));
+        if (tile == matrix_tiles) next = part.up + offset + 16 * lane;
+        if (tile < end) fetch_tile<D>(own_ring + stage * F::BYTES, next);
+        next += F::BYTES;
         commit_copies();
     };
     _Pragma("unroll 1") for (u32 stage = 0; stage < STAGES; stage++) fetch(begin + stage, stage);
-    if (starts_early) {
-        if (VECTORS && p.gain.present() && 32 * threadIdx.x < p.k) prefetch(p.gain.at(32 * threadIdx.x));
-        for (u32 tile = begin + STAGES; tile < min(end, begin + STAGES + p.tiles_ahead); tile++) {
-            if (128 * lane < F::BYTES) prefetch(source(tile) + 128 * lane);
-        }
-        await_inputs(p);
-    }
-
-    // The last threads end the work, since the first are the likeliest to be busy with x.
+    // The last threads end the work, since the last warp has the fewest tiles.
     const u32 own = blockDim.x - 1 - threadIdx.x, pairs = 8 * bands;
     auto ending_of = [&](u32 i) {
         u32 column = ONE_ROW ? 0 : i / pairs;
         return prepare_ending(p, part, 16 * first_band + 2 * (i - column * pairs), blockIdx.y + column, expert);
     };
     Ending ending;
-    if (own < pairs * columns) ending = ending_of(own);
+    const bool ends_early = STORES_HEADS && is_settled(part.addend, part.rows, part.rope.positions, part.rope.factors);
+    if (ends_early && own < pairs * columns) ending = ending_of(own);
+    // The gains of the warp's first chunks.
+    constexpr int EARLY_GAINS = NORMALISES && BATCH <= 2 ? BATCH : 0;
+    float gains[EARLY_GAINS + 1][8];
+    UNROLL for (int i = 0; i < EARLY_GAINS; i++) {
+        read_gains(p.gain, 256 * (warp + i * warps) + 8 * lane, p.k, gains[i]);
+    }
+    if (starts_early) {
+        for (u32 tile = begin + STAGES; tile < min(end, begin + STAGES + p.tiles_ahead); tile++) {
+            if (128 * lane < F::BYTES) prefetch(source(tile) + 128 * lane);
+        }
+        await_inputs(p);
+    }
 
     for (u32 column = 0; column < columns; column++) {
         const char* row = p.x.at(token + column, choice);
+        float sum_of_squares = 0;
         for (u32 first = warp; first < chunks; first += BATCH * warps) {
             float values[BATCH][8];
             UNROLL for (int i = 0; i < BATCH; i++) {
                 read_run(p.x, row, p.x.strides[2], 256 * (first + i * warps) + 8 * lane, p.k, values[i]);
             }
             UNROLL for (int i = 0; i < BATCH; i++) {
-                u32 chunk = first + i * warps, at = 256 * chunk + 8 * lane;
+                u32 chunk = first + i * warps, run = 32 * chunk + lane;
                 if (chunk >= chunks) break;
-                float sum = 0, peak = apply_gain(p.gain, at, p.k, values[i], sum);
-                float scale = fitting_scale(across_warp(peak, Greatest()));
-                sum = across_warp(sum, Sum());
-                store_scaled(F::BRAIN, x + column * x_pitch + 2 * at, values[i], scale);
-                if (lane == 0) {
-                    scales[column * chunks + chunk] = inverse_scale(scale);
-                    squares[column * chunks + chunk] = sum;
+                if (NORMALISES) {
+                    if (EARLY_GAINS == 0) read_gains(p.gain, 8 * run, p.k, gains[0]);
+                    apply_gains(gains[EARLY_GAINS ? i : 0], values[i], sum_of_squares);
                 }
+                // Magnitudes are ordered as their bits are.
+                float scale = fitting_scale(__uint_as_float(~least_in_warp(~__float_as_uint(peak_of(values[i])))));
+                store_scaled(F::BRAIN, x + column * x_pitch + (BARE ? swizzled_run(run) : 16 * run), values[i], scale);
+                if (lane == 0) scales[column * chunks + chunk] = inverse_scale(scale);
+                if (!BARE) continue;
+                float sum = 0;
+                UNROLL for (int j = 0; j < 8; j++) sum += from_f16(to_f16(values[i][j]));
+                UNROLL for (int step = 1; step < F::GROUP / 8; step *= 2) sum += __shfl_xor_sync(~0u, sum, step);
+                if (lane % (F::GROUP / 8) == 0) x_sums[run / (F::GROUP / 8)] = sum;
             }
+            // A batch of one or two is all of the warp's chunks.
+            if (BATCH <= 2) break;
         }
+        if (!NORMALISES) continue;
+        sum_of_squares = across_warp(sum_of_squares, Sum());
+        if (lane == 0) squares[16 * column + warp] = sum_of_squares;
+        if (threadIdx.x >= warps && threadIdx.x < 16) squares[16 * column + threadIdx.x] = 0;
     }
     __syncthreads();
+    if (!ends_early && own < pairs * columns) ending = ending_of(own);
 
+    mark(p, 2); // TUNING
     // Lanes past the last row of x repeat it.
     const char* x_row = x + min(lane % 8, columns - 1) * x_pitch + lane / 8 * 16;
     const u32 column = lane % 4 * 2;
@@ -126,28 +157,34 @@ template <u32 D, class Part> DEVICE void multiply(const Params& p, const Part& p
     for (u32 tile = begin; tile < end; tile++) {
         await_copies<STAGES - 1>();
         __syncwarp();
-        TileReader<D> reader;
-        reader.open(ring + stage * F::BYTES);
         float even[4] = {}, odd[4] = {};
-        UNROLL for (int step = 0; step < F::STEPS; step++) {
-            u32 a[16], b[4];
-            reader.read(step, a);
-            UNROLL for (int half = 0; half < 2; half++) {
-                load_matrices<false>(b, x_row + 2 * (along * F::LEN + 64 * step + 32 * half));
-                mma<F::BRAIN>(even, a + 8 * half, b[0], b[1]);
-                mma<F::BRAIN>(odd, a + 8 * half + 4, b[2], b[3]);
+        if constexpr (BARE) {
+            float2 parts = OneRow<D>::multiply(ring + stage * F::BYTES, x, x_sums, along);
+            even[0] = parts.x, even[2] = parts.y;
+        } else {
+            TileReader<D> reader;
+            reader.open(ring + stage * F::BYTES);
+            UNROLL for (int step = 0; step < F::STEPS; step++) {
+                u32 a[16], b[4];
+                reader.read(step, a);
+                UNROLL for (int half = 0; half < 2; half++) {
+                    load_matrices<false>(b, x_row + 2 * (along * F::LEN + 64 * step + 32 * half));
+                    mma<F::BRAIN>(even, a + 8 * half, b[0], b[1]);
+                    mma<F::BRAIN>(odd, a + 8 * half + 4, b[2], b[3]);
+                }
             }
         }
         __syncwarp();
         fetch(tile + STAGES, stage);
         stage = stage + 1 == STAGES ? 0 : stage + 1;
-        UNROLL for (int i = 0; i < 4; i++) {
+        UNROLL for (int i = 0; i < 4; i += ONE_ROW ? 2 : 1) {
             float scale = scales[min(column + i % 2, columns - 1) * chunks + along * F::LEN / 256];
-            sums[i] += (even[i] + odd[i]) * scale;
+            sums[i] += (BARE ? even[i] : even[i] + odd[i]) * scale;
         }
         if (++along < band_tiles && tile + 1 < end) continue;
         // Both the strip and the warp only grow along the list, so their sum names this piece.
-        UNROLL for (int i = 0; i < 4; i++) {
+        UNROLL for (int i = 0; i < 4; i += ONE_ROW ? 2 : 1) {
+            UNROLL for (int step = 1; BARE && step < 4; step *= 2) sums[i] += __shfl_xor_sync(~0u, sums[i], step);
             u32 at = ((strip + warp) * columns + column + i % 2) * 16 + pair_row(lane, i / 2);
             if (column + i % 2 < columns) partials[at] = sums[i];
             sums[i] = 0;
@@ -156,14 +193,15 @@ template <u32 D, class Part> DEVICE void multiply(const Params& p, const Part& p
     }
     __syncthreads();
 
+    mark(p, 3); // TUNING
     for (u32 i = own; i < pairs * columns; i += blockDim.x) {
         if (i != own) ending = ending_of(i);
         u32 column = ONE_ROW ? 0 : i / pairs, pair = i - column * pairs, m = 16 * first_band + 2 * pair;
         if (m >= part.m || ending.row < 0) continue;
         float norm = 1;
-        if (p.gain.present()) {
+        if (NORMALISES) {
             float sum = 0;
-            for (u32 chunk = 0; chunk < chunks; chunk++) sum += squares[column * chunks + chunk];
+            UNROLL for (u32 w = 0; w < 16; w++) sum += squares[16 * column + w];
             norm = rsqrtf(sum / p.k + p.eps);
         }
         auto total = [&](u32 strip) {

@@ -5,6 +5,16 @@
 // Run c of row r is stored at c ^ (r % 8), as `wgmma` reads it. Each row has a scale.
 #include "mul_mat/input.cuh"
 
+// Applies the gain if there is one, and gives the run's peak.
+DEVICE float apply_gain(const View& gain, u32 first, u32 len, float (&values)[8], float& squares) {
+    if (gain.present()) {
+        float gains[8];
+        read_gains(gain, first, len, gains);
+        apply_gains(gains, values, squares);
+    }
+    return peak_of(values);
+}
+
 DEVICE void run(const Params& p) {
     await_inputs(p);
     int place = p.places ? ((const int*)p.places)[blockIdx.x] : blockIdx.x;

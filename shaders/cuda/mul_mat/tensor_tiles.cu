@@ -28,19 +28,26 @@ struct Work {
 };
 
 #if WGMMA
+// Where a step of x lies in the ring, and how often that stage has been used before.
+struct Place {
+    u32 stage = 0, round = 0;
+
+    DEVICE Place next() const { return stage + 1 == X_STAGES ? Place{0, round + 1} : Place{stage + 1, round}; }
+};
+
 DEVICE void multiply(const Work& work, char* stages, float (&sums)[BANDS][TILE_N / 2]) {
     char* ring = stages + X_STAGES * STAGE_BYTES + threadIdx.x / 32 * W_STAGES * BANDS * F::BYTES;
     u64* filled = (u64*)(stages + X_STAGES * STAGE_BYTES + WARPS * W_STAGES * BANDS * F::BYTES);
     u64* emptied = filled + X_STAGES;
     const u32 steps = work.tiles * F::STEPS;
-    auto fetch_x = [&](u32 step) {
-        u32 stage = step % X_STAGES;
+    auto fetch_x = [&](u32 step, u32 stage) {
         copy_bulk(stages + stage * STAGE_BYTES, work.x + step * work.x_step, work.x_bytes, filled + stage);
     };
     auto slot = [&](u32 tile, int band) { return ring + (tile % W_STAGES * BANDS + band) * F::BYTES; };
     auto fetch_w = [&](u32 tile) {
         UNROLL for (int band = 0; band < BANDS; band++) {
-            if (tile < work.tiles) fetch_tile<W>(slot(tile, band), work.bands[band] + (u64)tile * F::BYTES);
+            const char* from = work.bands[band] + (u64)tile * F::BYTES + threadIdx.x % 32 * 16;
+            if (tile < work.tiles) fetch_tile<W>(shared_address(slot(tile, band)) + threadIdx.x % 32 * 16, from);
         }
         commit_copies();
     };
@@ -50,44 +57,48 @@ DEVICE void multiply(const Work& work, char* stages, float (&sums)[BANDS][TILE_N
             init_barrier(filled + stage, 1);
             init_barrier(emptied + stage, WARPS);
         }
-        for (u32 step = 0; step < min(steps, (u32)X_STAGES); step++) fetch_x(step);
+        for (u32 step = 0; step < min(steps, (u32)X_STAGES); step++) fetch_x(step, step);
     }
     __syncthreads();
 
-    // A step is decoded while the one before it is being multiplied.
-    u32 a[2][BANDS][16];
+    // Half a step is decoded while the half before it is being multiplied.
+    Place place, previous, refilled;
     for (u32 tile = 0; tile < work.tiles; tile++) {
         await_copies<W_STAGES - 1>();
         __syncwarp();
         TileReader<W> readers[BANDS];
         UNROLL for (int band = 0; band < BANDS; band++) readers[band].open(slot(tile, band));
-        UNROLL for (int i = 0; i < F::STEPS; i++) {
-            const u32 step = tile * F::STEPS + i, stage = step % X_STAGES;
+        UNROLL for (int i = 0; i < 2 * F::STEPS; i++) {
+            const u32 step = tile * F::STEPS + i / 2, half = i % 2;
+            u32 a[BANDS][16];
             UNROLL for (int band = 0; band < BANDS; band++) {
-                readers[band].read(i, a[i % 2][band]);
-                UNROLL for (int j = 0; j < 16; j++) pin(a[i % 2][band][j]);
+                readers[band].read(i / 2, a[band]);
+                UNROLL for (int j = 0; j < 8; j++) pin(a[band][8 * half + j]);
             }
-            await_barrier(filled + stage, step / X_STAGES);
-            await_products();
+            if (half == 0) await_barrier(filled + place.stage, place.round);
             begin_products();
-            UNROLL for (int j = 0; j < 4; j++) {
+            UNROLL for (int j = 2 * half; j < 2 * half + 2; j++) {
                 UNROLL for (int band = 0; band < BANDS; band++) {
-                    wgmma<TILE_N, F::BRAIN>(sums[band], a[i % 2][band] + 4 * j,
-                                            stages + stage * STAGE_BYTES + 32 * j);
+                    wgmma<TILE_N, F::BRAIN>(sums[band], a[band] + 4 * j, stages + place.stage * STAGE_BYTES + 32 * j);
                 }
             }
             commit_products();
-            if (step >= 1 && threadIdx.x % 32 == 0) arrive(emptied + (step - 1) % X_STAGES);
-            // The other warps have most likely left the stage before that one.
+            await_products<1>();
+            if (half == 0) {
+                if (step >= 1 && threadIdx.x % 32 == 0) arrive(emptied + previous.stage);
+                continue;
+            }
+            // The other warps have most likely left the stage before the previous one.
             if (step >= 2 && threadIdx.x == 0 && step - 2 + X_STAGES < steps) {
-                await_barrier(emptied + (step - 2) % X_STAGES, (step - 2) / X_STAGES);
-                fetch_x(step - 2 + X_STAGES);
+                await_barrier(emptied + refilled.stage, refilled.round);
+                fetch_x(step - 2 + X_STAGES, refilled.stage);
             }
             __syncwarp();
+            refilled = previous, previous = place, place = place.next();
         }
         fetch_w(tile + W_STAGES);
     }
-    await_products();
+    await_products<0>();
     UNROLL for (int i = 0; i < BANDS * TILE_N / 2; i++) pin(sums[i / (TILE_N / 2)][i % (TILE_N / 2)]);
 }
 #else
@@ -95,7 +106,7 @@ DEVICE void multiply(const Work& work, char* stages, float (&sums)[BANDS][TILE_N
     const u32 lane = threadIdx.x % 32, steps = work.tiles * F::STEPS;
     auto fetch_x = [&](u32 step) {
         for (u32 at = 16 * threadIdx.x; step < steps && at < work.x_bytes; at += 16 * 32 * WARPS) {
-            copy_async(stages + step % X_STAGES * STAGE_BYTES + at, work.x + step * work.x_step + at);
+            copy_async(shared_address(stages) + step % X_STAGES * STAGE_BYTES + at, work.x + step * work.x_step + at);
         }
         commit_copies();
     };
@@ -164,6 +175,7 @@ DEVICE void run(const Params& p) {
 
     float sums[BANDS][TILE_N / 2] = {};
     multiply(work, dynamic_shared() + (-shared_address(dynamic_shared()) & 1023), sums);
+    mark(p, 3); // TUNING
     if (threadIdx.x < TILE_N) row_scales[threadIdx.x] = row_scale, result_rows[threadIdx.x] = result_row;
     __syncthreads();
 

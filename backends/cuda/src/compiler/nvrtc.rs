@@ -69,10 +69,11 @@ impl Nvrtc {
     pub fn load(path: Option<&Path>) -> Result<Self> {
         // SAFETY: loading NVRTC is what the user asks for by using this plugin.
         let open = |path: &Path| unsafe { Library::new(path) };
-        let library = match path {
-            Some(path) => open(path)
+        let open_at = |path| open(path).map(|library| (library, path));
+        let (library, path) = match path {
+            Some(path) => open_at(path)
                 .map_err(|error| Error::unsupported(format_args!("NVRTC did not load: {error}")))?,
-            None => NAMES.iter().find_map(|name| open(name.as_ref()).ok()).ok_or_else(|| {
+            None => NAMES.iter().find_map(|name| open_at(Path::new(*name)).ok()).ok_or_else(|| {
                 Error::unsupported(
                     "NVRTC was not found; install the CUDA toolkit or PyPI's nvidia-cuda-nvrtc, \
                      and if need be name the library with the option cuda.nvrtc",
@@ -91,6 +92,9 @@ impl Nvrtc {
             (functions.nvrtcGetSupportedArchs)(architectures.as_mut_ptr());
             architectures.into_iter().map(|number| number as usize).collect()
         };
+        // NVRTC asks the system's loader for its second library, which PyPI puts beside the first.
+        let builtins = format!("libnvrtc-builtins.so.{major}.{minor}");
+        std::mem::forget(open(&path.with_file_name(builtins)));
         match Version(major as u32, minor as u32) {
             version if version >= Version::OLDEST => Ok(Self { functions, version, architectures }),
             version => Err(Error::unsupported(format_args!(
@@ -108,7 +112,7 @@ impl Nvrtc {
         options: &[String],
     ) -> Result<(Vec<u8>, String)> {
         let own = c_strings([source, name])?;
-        let texts = c_strings(HEADERS.iter().map(|header| header.text))?;
+        let texts = c_strings(HEADERS.iter().map(|header| crate::tuning::text(header.path, header.text)))?;
         let names =
             c_strings(HEADERS.iter().map(|header| header.path.trim_start_matches("include/")))?;
         let options = c_strings(options.iter().map(String::as_str))?;

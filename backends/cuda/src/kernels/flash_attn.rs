@@ -82,7 +82,7 @@ fn plain([q, k, v]: [&Tensor; 3], caps: &Caps) -> Launch {
     let queries = q.shape[0] * q.shape[1];
     let warps = (32 * caps.cores / queries).min(k.shape[1].div_ceil(4)).clamp(1, 32);
     let (launch, _) = with_dtypes(Launch::new("flash_attn/plain", queries, 32 * warps), k, v);
-    launch.times(v.row_len().div_ceil(32 * OWN).max(1)).needs_cache().constant("N", OWN)
+    launch.times(v.row_len().div_ceil(32 * OWN).max(1)).needs_cache().constant("OWN", OWN)
 }
 
 pub fn select(node: &Node, caps: &Caps) -> Selection {

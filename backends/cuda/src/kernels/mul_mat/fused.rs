@@ -175,7 +175,7 @@ fn parse<'a>(nodes: &[&'a Node]) -> Result<(Option<Norm<'a>>, Vec<Product<'a>>),
         };
         if let Some((Gained { x, gain, .. }, result)) = norm {
             let len = x.row_len();
-            require(x.is_contiguous() && gain.is_contiguous() && gain.dtype == DType::F32)?;
+            require(x.is_contiguous() && gain.is_contiguous())?;
             require([gain.len(), gain.row_len(), product.x.row_len()] == [len; 3])?;
             require(product.x.is_reshape_of(result) && !product.outer)?;
             product.x = Tensor { ty: product.x.ty, strides: product.x.strides, ..x.clone() };

@@ -36,20 +36,22 @@ impl Room {
         let (columns, chunks) = (columns(product), product.k().div_ceil(CHUNK));
         let room = |(warps, stages): (usize, usize)| {
             let ring_bytes = warps * stages * tile_bytes;
-            let rest = columns * (chunks * (2 * CHUNK + 8) + 16 + (strips + warps) * 4 * BAND_ROWS);
+            // x with its scales, then the partial sums and the squares, then the sums of x's groups.
+            let each = chunks * (2 * CHUNK + 4) + 16 + (strips + warps + 1) * 4 * BAND_ROWS;
+            let rest = columns * each + if columns == 1 { 64 * chunks } else { 0 };
             Self { warps, stages, ring_bytes, all_bytes: ring_bytes + rest }
         };
-        let shapes = [(16, 3), (16, 2), (12, 2), (8, 3), (8, 2), (4, 2)].map(room);
+        let shapes = [(16, 3), (16, 2), (12, 2), (8, 4), (8, 3), (8, 2), (4, 2)].map(room);
         let within = |bytes, least_warps| {
             shapes.into_iter().find(|room| {
                 room.all_bytes <= bytes
                     && room.warps >= least_warps
                     && room.warps <= knob("T_WARPS", 16)
-                    && room.stages <= knob("T_STAGES", 3)
+                    && room.stages <= knob("T_STAGES", 4)
             })
         };
         within(caps.half_shared_bytes(), 8)
-            .filter(|_| caps.overlap)
+            .filter(|_| caps.overlap && knob("T_HALF", 1) == 1)
             .or(within(caps.shared_bytes, 4))
     }
 }
@@ -120,11 +122,12 @@ pub fn select(norm: Option<Norm>, products: &[Product], caps: &Caps) -> Selectio
         .with_input(launch, norm)
         .times(choices)
         .shared(room.all_bytes)
-        .constant("BOUNDS", "512, 2")
+        .constant("BOUNDS", format_args!("{}, 2", 32 * room.warps))
         .dtype("W", dtypes[0])
         .dtype("OTHER_W", dtypes[dtypes.len() - 1])
         .constant("STAGES", room.stages)
-        .constant("BATCH", if first.k() <= CHUNK * room.warps { 1 } else { 4 })
+        .constant("BATCH", first.k().div_ceil(CHUNK * room.warps).next_power_of_two().min(4))
+        .constant("NORMALISES", norm.is_some())
         .constant("ONE_ROW", columns == 1)
         .constant("STORES_HEADS", stores_heads)
         .uint("columns", columns)

@@ -127,13 +127,13 @@ impl<'a> Product<'a> {
     /// Adds x for input.cuh, by token, by choice and by column, with the norm if there is one.
     fn with_input(&self, launch: Launch, norm: Option<Norm>) -> Launch {
         let (x, gain) = (&self.x, norm.map(|norm| norm.gain));
-        let is_wide = |tensor: &Tensor| tensor.dtype == DType::F32 && has_aligned_runs(tensor);
+        let is_wide = x.dtype == DType::F32 && has_aligned_runs(x);
         let strides = match x.rank() {
             2 => [stride(x, 1), 0, stride(x, 0)],
             _ => [stride(x, 2), stride(x, 1), stride(x, 0)],
         };
         launch
-            .constant("VECTORS", is_wide(x) && gain.is_none_or(is_wide))
+            .constant("VECTORS", is_wide && gain.is_none_or(has_aligned_runs))
             .view("x", View::from(x).with_strides(&strides))
             .view("gain", gain.map(row_view).unwrap_or_default())
             .float("eps", norm.map_or(0.0, |norm| norm.eps))

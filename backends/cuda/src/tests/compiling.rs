@@ -1,0 +1,82 @@
+//! Every source, through NVRTC. `.ci/cuda` installs that, and names it in `NVRTC`.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+
+use opdock_sdk::DType;
+use opdock_shaders_cuda::KERNELS;
+use rayon::prelude::*;
+
+use super::*;
+use crate::compiler::{Compiler, Nvrtc};
+
+const SINGLE_NODES: &[&str] = &[
+    "add_id f32[2,2,8] f32[4,8] i32[2,2]",
+    "arange start=0 stop=9 step=1",
+    "argsort f32[2,5000]",
+    "cast f32[2,128] dtype=q5_1",
+    "cast f32[2,128] dtype=q1_0",
+    "cast f32[2,128] dtype=bf16",
+    "cast i64[3] dtype=f16",
+    "cont f16[3,5]",
+    "conv_2d f16[4,3,3,3] f32[1,3,8,8] stride=1,1 padding=1,1 dilation=1,1",
+    "cumsum f16[3,100]",
+    "gated_delta_net f32[4,2,128] f32[4,2,128] f32[4,2,128] f32[4,2] f32[4,2] f32[2,128,128]",
+    "get_rows q3_k[9,256] i32[2]",
+    "get_rows const:f32[9,256] i32[2]",
+    "mul_mat q8_0[64,256] f32[64,256]",
+    "out_prod q4_0[40,64] f32[40,64]",
+    "pool_2d f32[1,3,8,8] mode=max kernel=2,2 stride=2,2 padding=0,0",
+    "silu f16[4096]",
+    "ssm_conv f32[8,7] f32[8,4]",
+    "sub bf16[3,5] f32[5]",
+    "sum f32[100]",
+];
+
+fn all_launches(caps: &Caps) -> Vec<Launch> {
+    let mut graphs = Vec::from_iter(SINGLE_NODES.iter().map(ToString::to_string));
+    for tokens in [1, 512] {
+        graphs.extend([heads(tokens), feed_forward(tokens), experts(tokens)]);
+        graphs.push(attention(tokens, ["f16"; 2], 128));
+    }
+    graphs.extend([["q8_0", "q4_1"], ["f32", "bf16"]].map(|dtypes| attention(1, dtypes, 64)));
+    let weights = DType::ALL.iter().filter(|dtype| !dtype.is_int());
+    graphs.extend(weights.map(|dtype| format!("mul_mat const:{dtype}[4096,2048] f32[4,2048]")));
+    graphs.extend(["f16", "bf16"].map(|w| format!("mul_mat const:{w}[4096,4096] f32[512,4096]")));
+    let mut all = Vec::from_iter(graphs.iter().flat_map(|graph| launches(graph, caps)));
+
+    let mut look_up = parse("get_rows const:q6_k[64,256] i32[2]").remove(0);
+    look_up.inputs[0].as_mut().unwrap().layout = pack::TILES;
+    all.extend(crate::select::select(&look_up, caps).unwrap().launches);
+    all
+}
+
+#[test]
+fn the_graphs_reach_every_source_and_fit_each_card() {
+    for caps in [75, 86, 90, 120].map(caps) {
+        let launches = all_launches(&caps);
+        let files = launches.iter().map(|launch| format!("{}.cu", launch.program().file));
+        let sources = KERNELS.iter().map(|source| source.path.to_owned());
+        assert_eq!(BTreeSet::from_iter(files), BTreeSet::from_iter(sources));
+        for launch in launches {
+            assert!(launch.grid.shared_bytes <= caps.shared_bytes, "{:?}", launch.program());
+        }
+    }
+}
+
+#[test]
+fn every_source_compiles_for_the_oldest_the_newest_and_hopper() {
+    let Some(path) = std::env::var_os("NVRTC") else {
+        return eprintln!("skipped: NVRTC does not name a library");
+    };
+    let nvrtc = Arc::new(Nvrtc::load(Some(path.as_ref())).unwrap());
+    let mut architectures = vec![75, 90, *nvrtc.architectures.iter().max().unwrap()];
+    architectures.retain(|&a| a == crate::settings::knob("T_ARCH", a));
+    for architecture in architectures {
+        let compiler = Compiler::new(&nvrtc, architecture, std::env::var_os("T_CACHE").map(Into::into));
+        let programs: HashSet<_> = all_launches(&caps(architecture)).iter().map(Launch::program).collect();
+        let failures: Vec<_> =
+            programs.par_iter().filter_map(|program| compiler.cubin(program).err()).collect();
+        assert!(failures.is_empty(), "sm_{architecture}: {failures:#?}");
+    }
+}
