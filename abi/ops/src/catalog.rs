@@ -8,6 +8,9 @@ use crate::rules::{self, Window};
 use crate::{AttrSchema, Attrs, DType, InputSchema, OpError, Schema, TensorType, Update};
 use crate::{PoolMode, RopePairs, UpscaleMode};
 
+/// The label of a row that `cross_entropy_loss` leaves out.
+pub const IGNORED_LABEL: i64 = -100;
+
 declare! {
     unary {
         /// The magnitude of x.
@@ -219,5 +222,53 @@ declare! {
         /// `"nearest"` reads row floor(i·scale), and `"bilinear"` interpolates at
         /// max((i + ½)·scale − ½, 0); columns likewise.
         Upscale upscale (x) {size: [usize; 2], mode: UpscaleMode} => rules::upscale(x, size);
+    }
+    training {
+        /// The gradient of `rms_norm` with respect to x, which has grad's shape.
+        RmsNormBack rms_norm_back (grad, x) {eps: f32}
+            => rules::rows_back(grad, "x", x).and(rules::norm(grad, eps));
+        /// The gradient of `soft_max` with respect to x, from its result: scale·y·(grad − grad·y).
+        SoftMaxBack soft_max_back (grad, y) {; scale: f32 = 1.0} => rules::rows_back(grad, "y", y);
+        /// The gradient of `rope` with respect to x: grad, turned back by the same angles.
+        RopeBack rope_back (grad, positions; factors)
+            {base: f32; pairs: RopePairs = RopePairs::Adjacent, dims: Option<usize> = None,
+             freq_scale: f32 = 1.0}
+            => rules::rope(grad, positions, factors, base, dims);
+        /// `grad[…,N,C]`, `ids[…,N]` → f32 `[…,rows,C]`: each row is the sum of those with its id.
+        GetRowsBack get_rows_back (grad, ids) {rows: usize} => rules::get_rows_back(grad, ids, rows);
+        /// f32 of `shape`, which tiles grad: the sum of the tiles. It also undoes a broadcast.
+        RepeatBack repeat_back (grad) {shape: Vec<usize>} => rules::repeat_back(grad, shape);
+        /// The gradient of `pool_2d` with respect to x, in f32. With `"max"`, a window's goes to its
+        /// first largest value, or to its last NaN.
+        Pool2dBack pool_2d_back (grad, x)
+            {mode: PoolMode, kernel: [usize; 2], stride: [usize; 2], padding: [usize; 2]}
+            => rules::pool_2d_back(grad, x, Window { kernel, stride, padding, dilation: [1, 1] });
+        /// The gradients of `flash_attn` with respect to q, k and v, token by token: f32 `[T,H,D]`,
+        /// `[S,G,D]` and `[S,G,Dv]`. `grad[T,H,Dv]` is its result's, and f32 `lse[T,H]` is its second
+        /// result. f32 `delta[T,H]` is the dot product of grad and the result, less the gradient of
+        /// lse. A visible key has the weight p = exp(score − lse), and its score the gradient
+        /// p·(grad·v − delta). K and V are floats, and their hidden rows must be finite.
+        FlashAttnBack flash_attn_back (grad, q, k, v, lse, delta; mask, ranges)
+            {scale: f32; softcap: f32 = 0.0, precise: bool = false}
+            => rules::flash_attn_back([grad, q, k, v, lse, delta], mask, ranges);
+        /// `logits[N,V]`, `labels[N]` → f32 `[1]`: the mean of −log softmax at the label, over the
+        /// rows whose label is not −100; 0 if there are none.
+        CrossEntropyLoss cross_entropy_loss (logits, labels) {}
+            => rules::cross_entropy_loss(logits, labels);
+        /// Its gradient with respect to the logits, in f32, from f32 `grad[1]`. A row whose label is
+        /// −100 gets zeros.
+        CrossEntropyLossBack cross_entropy_loss_back (grad, logits, labels) {}
+            => rules::cross_entropy_loss_back([grad, logits, labels]);
+        /// param − rate·(factor·grad + weight_decay·param), in place where the f32 `param` is state.
+        /// `rate` and `factor` are f32 `[1]`.
+        OptStepSgd opt_step_sgd (param, grad, rate; factor) {; weight_decay: f32 = 0.0}
+            updates [0 -> 0] => rules::opt_step_sgd([param, grad, rate], factor);
+        /// A step of PyTorch's AdamW with the gradient factor·grad. The results are the new f32
+        /// `param`, `mean` and `variance`, in place where those are state. `rate` and `factor` are f32
+        /// `[1]`, and the integer `step[1]` counts from 1.
+        OptStepAdamw opt_step_adamw (param, grad, mean, variance, rate, step; factor)
+            {; beta1: f64 = 0.9, beta2: f64 = 0.999, eps: f32 = 1e-8, weight_decay: f32 = 0.01}
+            updates [0 -> 0, 2 -> 1, 3 -> 2]
+            => rules::opt_step_adamw([param, grad, mean, variance, rate, step], factor, [beta1, beta2]);
     }
 }

@@ -17,7 +17,7 @@ mod schema;
 mod shape;
 
 pub use attr::{Attr, AttrKind, Attrs, PoolMode, RopePairs, UpscaleMode};
-pub use catalog::{Binary, Op, SCHEMAS, Unary};
+pub use catalog::{Binary, IGNORED_LABEL, Op, SCHEMAS, Unary};
 pub use dims::Dims;
 pub use dtype::DType;
 pub use manual::manual;

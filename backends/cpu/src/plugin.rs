@@ -78,8 +78,7 @@ impl Plugin for Cpu {
     type Device = CpuDevice;
 
     fn load(options: &Options) -> Result<Self> {
-        let levels = Level::ALL.iter().take_while(|(name, _)| *name != "amx").count();
-        Self { threads: default_threads(), levels }.with(options)
+        Self { threads: default_threads(), levels: Level::ALL.len() }.with(options)
     }
 
     fn devices(&self) -> Result<Vec<DeviceInfo>> {

@@ -3,12 +3,15 @@
 use opdock_sdk::{Node, Op, Refusal};
 
 use crate::kernels::flash_attn;
-use crate::kernels::images::{Slide, im2col, pool, upscale};
+use crate::kernels::images::{Slide, im2col, pool, pool_back, upscale};
 use crate::kernels::mul_mat::{self, Matrix, Products, Window, packed};
 use crate::kernels::recurrent::{gated_delta_net, ssm_conv};
 use crate::kernels::rope::{self, Rotation};
+use crate::kernels::rows::back::{self, Forward};
 use crate::kernels::rows::norm::{self, Norm};
 use crate::kernels::rows::{order, soft_max, sums};
+use crate::kernels::training::sums::{get_rows_back, repeat_back};
+use crate::kernels::training::{cross_entropy, optimisers};
 use crate::kernels::{elementwise, movement};
 use crate::program::Program;
 
@@ -60,7 +63,7 @@ pub fn select(node: &Node, program: &mut Program) -> Result<(), Refusal> {
         Op::GroupNorm { x, groups, eps } => norm::group_norm(x, groups, eps, out, program),
         Op::SoftMax { x, mask, scale } => soft_max::select(x, mask, scale, out, program),
 
-        Op::Rope { .. } => {
+        Op::Rope { .. } | Op::RopeBack { .. } => {
             let (x, rotation) = Rotation::of(node).ok_or(Refusal::NoKernel)?;
             rope::select(x, rotation, out, program)
         }
@@ -82,6 +85,27 @@ pub fn select(node: &Node, program: &mut Program) -> Result<(), Refusal> {
             pool::select(x, mode, Slide::both(kernel, stride, padding, [1, 1]), out, program)
         }
         Op::Upscale { x, mode, .. } => upscale::select(x, mode, out, program),
+
+        Op::RmsNormBack { grad, x, eps } => {
+            back::select(Forward::RmsNorm { eps }, [grad, x], out, program)
+        }
+        Op::SoftMaxBack { grad, y, scale } => {
+            back::select(Forward::SoftMax { scale }, [grad, y], out, program)
+        }
+        Op::GetRowsBack { grad, ids, .. } => get_rows_back([grad, ids], out, program),
+        Op::RepeatBack { grad, .. } => repeat_back(grad, out, program),
+        Op::Pool2dBack { grad, x, mode, kernel, stride, padding } => {
+            let slides = Slide::both(kernel, stride, padding, [1, 1]);
+            pool_back::select([grad, x], mode, slides, out, program)
+        }
+        Op::FlashAttnBack { .. } => flash_attn::back::select(node, program),
+        Op::CrossEntropyLoss { logits, labels } => {
+            cross_entropy::loss([logits, labels], out, program)
+        }
+        Op::CrossEntropyLossBack { grad, logits, labels } => {
+            cross_entropy::back([grad, logits, labels], out, program)
+        }
+        Op::OptStepSgd { .. } | Op::OptStepAdamw { .. } => optimisers::select(node, program),
         _ => Err(Refusal::NoKernel),
     }
 }

@@ -164,7 +164,7 @@ pub(crate) fn of(op: &Op<&Array>, result: usize, shape: &[usize]) -> Tolerance {
         Op::Conv2d { w, x, precise, .. } => product(w, x, w.shape[1..].iter().product(), precise),
         Op::SsmConv { x, w } => product(w, x, w.row_len(), true),
 
-        Op::Rope { positions, freq_scale, .. } => {
+        Op::Rope { positions, freq_scale, .. } | Op::RopeBack { positions, freq_scale, .. } => {
             within(F32 * magnified(peak(positions) * f64::from(freq_scale)), 0.0)
         }
         Op::FlashAttn { q, k, v, scale, precise, .. } => {
@@ -185,6 +185,52 @@ pub(crate) fn of(op: &Op<&Array>, result: usize, shape: &[usize]) -> Tolerance {
         Op::Pool2d { x, kernel: [h, w], .. } => sum(x, h * w, h * w),
         Op::Upscale { x, mode: UpscaleMode::Bilinear, .. } => {
             within(F32 * magnified(x.shape[2].max(x.shape[3]) as f64 / 2.0), typical(x))
+        }
+
+        Op::RmsNormBack { grad, x, eps } => {
+            let scales = |row| {
+                let root = rms(&x.row(row)).hypot(f64::from(eps).sqrt());
+                std::iter::repeat_n(rms(&grad.row(row)) / root, x.row_len())
+            };
+            Tolerance::Within(
+                summing(x.row_len()),
+                Scale::Each((0..x.rows()).flat_map(scales).collect()),
+            )
+        }
+        Op::SoftMaxBack { grad, y, scale } => {
+            within(summing(y.row_len()), f64::from(scale).abs() * typical(y) * typical(grad))
+        }
+        Op::GetRowsBack { grad, ids, rows } => sum(grad, ids.row_len().div_ceil(rows.max(1)), 1),
+        Op::RepeatBack { grad, .. } => {
+            sum(grad, grad.len() / shape.iter().product::<usize>().max(1), 1)
+        }
+        Op::Pool2dBack { grad, mode: PoolMode::Max, .. } => sum(grad, 1, 1),
+        Op::Pool2dBack { grad, kernel: [h, w], .. } => sum(grad, h * w, h * w),
+        Op::FlashAttnBack { grad, q, k, v, delta, scale, precise, .. } => {
+            let (scale, keys) = (f64::from(scale), k.shape[1].max(1));
+            let score = scale * (k.row_len() as f64).sqrt() * typical(q) * typical(k);
+            let pull =
+                ((v.row_len() as f64).sqrt() * typical(grad) * typical(v)).hypot(typical(delta));
+            let queries = q.rows() / k.shape[0].max(1);
+            let (terms, term) = match result {
+                0 => (keys, scale * pull * typical(k)),
+                1 => (queries, scale * pull * typical(q)),
+                _ => (queries, typical(grad)),
+            };
+            // As in the forward op; each term has a weight of about one in `keys`.
+            let products = 4.0 * (summing(terms) + shortcut(&[grad, q, k, v], precise));
+            within(products * score.powi(2).max(1.0), term * (terms as f64).sqrt() / keys as f64)
+        }
+        Op::CrossEntropyLoss { logits, .. } => {
+            within(summing(logits.row_len().max(logits.rows())), 1.0)
+        }
+        Op::CrossEntropyLossBack { grad, logits, .. } => {
+            let least = peak(grad) / logits.rows() as f64 / (logits.row_len() as f64).sqrt();
+            within(summing(logits.row_len()) * magnified(peak(logits)), least)
+        }
+        Op::OptStepSgd { param, .. } => within(F32, typical(param)),
+        Op::OptStepAdamw { param, mean, variance, .. } => {
+            within(F32, typical([param, mean, variance][result]))
         }
 
         // Views, movement and indices; also the strictest start for a new op.

@@ -10,7 +10,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
@@ -140,14 +140,15 @@ impl Shares {
     }
 }
 
-/// Deals the cases out to `jobs` workers, and gives `report` each verdict as it comes. `command`
-/// makes a process that calls [`serve`]; a device has `timeout` for each case.
+/// Deals the cases out to `jobs` workers, and gives `report` each verdict as it comes, with the
+/// time that it took. `command` makes a process that calls [`serve`]; a device has `timeout` for
+/// each case.
 pub fn run<'a>(
     cases: &'a [Case],
     jobs: usize,
     timeout: Duration,
     command: impl Fn() -> Command + Sync,
-    mut report: impl FnMut(&'a Case, Verdict) -> io::Result<()>,
+    mut report: impl FnMut(&'a Case, Verdict, Duration) -> io::Result<()>,
 ) -> io::Result<()> {
     let jobs = jobs.min(cases.len());
     let shares = Mutex::new(Shares::new(cases.len(), jobs));
@@ -157,9 +158,10 @@ pub fn run<'a>(
         let mut idle = None;
         while let Some(case) = next(index) {
             let worker = idle.take().map_or_else(|| Worker::start(command()), Ok)?;
+            let start = Instant::now();
             let verdict;
             (verdict, idle) = worker.check(case, timeout);
-            if sender.send((case, verdict)).is_err() {
+            if sender.send((case, verdict, start.elapsed())).is_err() {
                 break;
             }
         }
@@ -170,7 +172,7 @@ pub fn run<'a>(
         let senders = vec![sender; jobs].into_iter().enumerate();
         let jobs: Vec<_> =
             senders.map(|(index, sender)| scope.spawn(move || job(index, sender))).collect();
-        verdicts.into_iter().try_for_each(|(case, verdict)| report(case, verdict))?;
+        verdicts.into_iter().try_for_each(|(case, verdict, time)| report(case, verdict, time))?;
         jobs.into_iter().try_for_each(|job| job.join().expect("a job does not panic"))
     })
 }

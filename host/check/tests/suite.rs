@@ -42,6 +42,9 @@ fn every_op_meets_every_dtype_that_it_takes() {
         for (place, name) in inputs.chain(["result"]).enumerate() {
             let takes = |dtype: DType| match (schema.name, name) {
                 (_, "ids" | "positions" | "ranges" | "slots" | "lengths") => dtype.is_int(),
+                (_, "labels" | "step") => dtype.is_int(),
+                (_, "lse" | "delta" | "param" | "mean" | "variance" | "rate" | "factor")
+                | ("cross_entropy_loss_back", "grad") => dtype == DType::F32,
                 ("reshape" | "permute" | "slice" | "cast" | "cont" | "concat" | "repeat", _) => {
                     true
                 }

@@ -63,7 +63,7 @@ pub(crate) fn gated_delta_net(
     Input("v", v).float()?.shaped("[T,H,Dv]", &[tokens, heads, v_width])?;
     Input("g", g).float()?.shaped("[T,H]", &[tokens, heads])?;
     Input("beta", beta).float()?.shaped("[T,H]", &[tokens, heads])?;
-    let memory = Input("state", state).dtype(state.dtype == DType::F32, "f32")?;
+    let memory = Input("state", state).f32()?;
     let runs = if let Some(slots) = slots {
         let [runs] = Input("slots", slots).int()?.extents("[B]")?;
         let [count, _, _, _] = memory.extents("[N,H,D,Dv]")?;

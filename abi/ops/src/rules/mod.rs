@@ -6,10 +6,12 @@ mod images;
 mod movement;
 mod products;
 mod rows;
+mod training;
 mod views;
 
 pub(crate) use {
-    attention::*, elementwise::*, images::*, movement::*, products::*, rows::*, views::*,
+    attention::*, elementwise::*, images::*, movement::*, products::*, rows::*, training::*,
+    views::*,
 };
 
 use crate::schema::ensure;
@@ -40,6 +42,10 @@ impl Input<'_> {
 
     fn float(self) -> Checked<Self> {
         self.dtype(self.1.dtype.is_float(), "f32, f16 or bf16")
+    }
+
+    fn f32(self) -> Checked<Self> {
+        self.dtype(self.1.dtype == DType::F32, "f32")
     }
 
     fn float_or_block(self) -> Checked<Self> {

@@ -11,6 +11,7 @@ pub mod rope;
 pub mod rows;
 pub mod streaming;
 pub mod tiles;
+pub mod training;
 
 use crate::pool::{BadIndex, Tasks};
 use crate::scratch::Scratch;

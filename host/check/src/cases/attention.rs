@@ -246,6 +246,13 @@ fn extremes(suite: &mut Suite, dtypes: [DType; 2]) {
             heads.operands(case, [within(0.01), within(1.0), Values::Among(&[6e4, 5e4])]);
         heads.attend(case, operands, None, None);
     });
+    // Values that f16 cannot hold, with enough queries for matrix units.
+    for bound in [1e-9, 1e9].into_iter().filter(|_| dtypes[1] == DType::BF16) {
+        suite.add("flash_attn", 2, |case| {
+            let heads = Heads { tokens: 33, ..Heads::new(case, dtypes, 1, 60) };
+            heads.attend_anyhow(case, [within(3.0), within(1.0), within(bound)]);
+        });
+    }
     // Scores far past the range of `exp`, above zero or below.
     suite.add("flash_attn", if dtypes[0] == DType::F32 { 12 } else { 0 }, |case| {
         let (heads, q) = (Heads::new(case, dtypes, 20, 100), case.pick(&[40.0, -42.0]));

@@ -11,6 +11,7 @@ mod movement;
 mod products;
 mod recurrent;
 mod rows;
+mod training;
 
 use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -91,6 +92,7 @@ pub fn all(seed: u64, large: bool) -> Vec<Case> {
         attention::add(suite);
         recurrent::add(suite);
         images::add(suite);
+        training::add(suite);
         fusions::add(suite);
         large::add(suite, large);
     })

@@ -14,6 +14,7 @@ pub(super) fn add(suite: &mut Suite) {
         mul_mat_id(suite, dtype);
         wide_accumulator(suite, dtype);
     }
+    [DType::F32, DType::BF16, DType::MXFP4].into_iter().for_each(|dtype| past_f16(suite, dtype));
     out_prod_grid(suite);
     FLOATS.into_iter().for_each(|dtype| add_id(suite, dtype));
 }
@@ -131,6 +132,30 @@ fn wide_accumulator(suite: &mut Suite, dtype: DType) {
                 case.call(op, [w, x]);
                 if dtype.is_float() {
                     case.exactly();
+                }
+            });
+        }
+    }
+}
+
+/// Weights that f16 cannot hold, which a device must not round to it on the way to its matrix units.
+fn past_f16(suite: &mut Suite, dtype: DType) {
+    for bound in [1e-20, 1e-7, 1e5, 1e20] {
+        for op in ["mul_mat", "mul_mat_id", "out_prod"] {
+            suite.add(op, 1, |case| {
+                let (m, n, k) = (32 * case.size(1..=5), case.size(33..=70), 32 * case.size(1..=6));
+                let (w, x): (&[_], &[_]) = match op {
+                    "mul_mat" => (&[m, k], &[n, k]),
+                    "mul_mat_id" => (&[2, m, k], &[n, 1, k]),
+                    _ => (&[k, m], &[k, n]),
+                };
+                let (w, x) =
+                    (case.dense(Role::Constant, dtype, w, within(bound)), case.activations(x));
+                if op == "mul_mat_id" {
+                    let ids = routes(case, n, 1, 2);
+                    case.call(op, [w, x, ids]);
+                } else {
+                    case.call(op, [w, x]);
                 }
             });
         }

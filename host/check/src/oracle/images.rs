@@ -76,6 +76,28 @@ pub(super) fn pool_2d(image: &Array, mode: PoolMode, window: Window, ty: &Tensor
     })
 }
 
+pub(super) fn pool_2d_back(
+    grad: &Array,
+    image: &Array,
+    mode: PoolMode,
+    window: Window,
+) -> Vec<f64> {
+    let (grads, pixels, mut sums) = (grad.values(), image.values(), vec![0.0; image.len()]);
+    each_index(&grad.shape, |index| {
+        let index = [index[0], index[1], index[2], index[3]];
+        let inside = (0..window.taps()).filter_map(|tap| window.pixel(image, index, tap));
+        let grad = grads[position(&grad.shape, index)];
+        let winner = |best: usize, at: usize| {
+            if pixels[at].is_nan() || pixels[at] > pixels[best] { at } else { best }
+        };
+        match mode {
+            PoolMode::Max => inside.reduce(winner).into_iter().for_each(|at| sums[at] += grad),
+            PoolMode::Avg => inside.for_each(|at| sums[at] += grad / window.taps() as f64),
+        }
+    });
+    sums
+}
+
 pub(super) fn upscale(image: &Array, mode: UpscaleMode, ty: &TensorType) -> Vec<f64> {
     let pixels = image.values();
     let scale = |axis: usize| image.shape[axis] as f32 / ty.shape[axis] as f32;

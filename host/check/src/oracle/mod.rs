@@ -10,6 +10,7 @@ pub(crate) mod movement;
 mod products;
 mod recurrent;
 mod rows;
+mod training;
 
 use opdock_ops::{Op, TensorType, axis_index, slice_range};
 
@@ -148,6 +149,57 @@ pub fn evaluate(op: &Op<&Array>, types: &[TensorType]) -> Result<Vec<Answer>, Ba
             images::pool_2d(x, mode, Window { kernel, stride, padding, dilation: [1, 1] }, ty)
         }
         Op::Upscale { x, mode, .. } => images::upscale(x, mode, ty),
+
+        Op::RmsNormBack { grad, x, eps } => training::rms_norm_back(grad, x, eps.into()),
+        Op::SoftMaxBack { grad, y, scale } => training::soft_max_back(grad, y, scale.into()),
+        Op::RopeBack { grad, positions, factors, base, pairs, dims, freq_scale } => {
+            let (dims, backwards) = (dims.unwrap_or(grad.row_len()), -f64::from(freq_scale));
+            attention::rope(grad, positions, factors, base.into(), pairs, dims, backwards)
+        }
+        Op::GetRowsBack { grad, ids, .. } => training::get_rows_back(grad, ids, ty)?,
+        Op::RepeatBack { grad, .. } => training::repeat_back(grad, ty),
+        Op::Pool2dBack { grad, x, mode, kernel, stride, padding } => images::pool_2d_back(
+            grad,
+            x,
+            mode,
+            Window { kernel, stride, padding, dilation: [1, 1] },
+        ),
+        Op::FlashAttnBack { grad, q, k, v, lse, delta, mask, ranges, scale, softcap, .. } => {
+            let (operands, scale) = ([grad, q, k, v, lse, delta], scale.into());
+            return computed(training::flash_attn_back(
+                operands,
+                mask,
+                ranges,
+                scale,
+                softcap.into(),
+            )?);
+        }
+        Op::CrossEntropyLoss { logits, labels } => training::cross_entropy_loss(logits, labels)?,
+        Op::CrossEntropyLossBack { grad, logits, labels } => {
+            training::cross_entropy_loss_back([grad, logits, labels])?
+        }
+        Op::OptStepSgd { param, grad, rate, factor, weight_decay } => {
+            training::sgd([param, grad, rate], factor, weight_decay.into())
+        }
+        Op::OptStepAdamw {
+            param,
+            grad,
+            mean,
+            variance,
+            rate,
+            step,
+            factor,
+            beta1,
+            beta2,
+            eps,
+            weight_decay,
+        } => {
+            let (operands, settings) = (
+                [param, grad, mean, variance, rate, step],
+                [beta1, beta2, eps.into(), weight_decay.into()],
+            );
+            return computed(training::adamw(operands, factor, settings));
+        }
 
         _ => panic!("the oracle lacks {}", op.schema().name),
     };

@@ -3,6 +3,7 @@
 //! With many queries for each key head they fill the lanes (`tiled`). With few, as in decoding,
 //! the lanes run along a key, and the threads split the keys among them (`split`).
 
+pub mod back;
 mod split;
 mod tiled;
 
@@ -52,6 +53,15 @@ pub fn select(node: &Node, program: &mut Program) -> Result<(), Refusal> {
     Ok(())
 }
 
+/// The keys, of `count`, in a token's range.
+fn key_range(ranges: Option<&View>, token: usize, count: usize) -> Result<Range<usize>, BadIndex> {
+    let Some(ranges) = ranges else { return Ok(0..count) };
+    let bound = |which| {
+        ranges.row(token).index(which, count + 1).map_err(|bad| BadIndex { extent: count, ..bad })
+    };
+    Ok(bound(0)?..bound(1)?)
+}
+
 /// A node's operands.
 #[derive(Clone)]
 struct Attention {
@@ -73,15 +83,7 @@ struct Attention {
 impl Attention {
     /// The keys in a token's range.
     fn keys(&self, token: usize) -> Result<Range<usize>, BadIndex> {
-        let count = self.k.view.shape[1];
-        let Some(ranges) = &self.ranges else { return Ok(0..count) };
-        let bound = |which| {
-            ranges
-                .row(token)
-                .index(which, count + 1)
-                .map_err(|bad| BadIndex { extent: count, ..bad })
-        };
-        Ok(bound(0)?..bound(1)?)
+        key_range(self.ranges.as_ref(), token, self.k.view.shape[1])
     }
 
     /// The scores for these products of queries and keys, before the mask.

@@ -2,6 +2,7 @@
 
 pub mod im2col;
 pub mod pool;
+pub mod pool_back;
 pub mod upscale;
 
 use std::ops::Range;

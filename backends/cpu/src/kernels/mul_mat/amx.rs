@@ -13,7 +13,7 @@ use bytemuck::{cast, cast_ref, cast_slice, cast_slice_mut};
 
 use super::dots::{Group, Unpacked, scaled};
 use super::integer::STAGE;
-use super::quantize::{BLOCK, Quantized, Rounding};
+use super::quantize::{Quantized, Rounding};
 use super::weights::{
     MOST_TOKENS as TOKENS, PANELS, Pacer, Panels, Strip, Sums, Tile, Tiling, Weights,
 };
@@ -25,7 +25,7 @@ const SPAN: usize = 16;
 /// Units under way.
 const RING: usize = 4;
 
-/// Quantised weights of the AVX-512 level, with another way to multiply a tile.
+/// Quantised weights of the AVX-512 level, in groups of 32, with another way to multiply a tile.
 pub struct OnTiles {
     pub s: Avx512,
     pub amx: Amx,
@@ -71,55 +71,48 @@ impl Weights for OnTiles {
     }
 
     fn tile(&self, tile: Tile) {
-        match (self.rounding.short_groups, self.rounding.has_minimum) {
-            (false, false) => self.sized::<false, false>(tile),
-            (false, true) => self.sized::<false, true>(tile),
-            (true, false) => self.sized::<true, false>(tile),
-            (true, true) => self.sized::<true, true>(tile),
-        }
+        if self.rounding.has_minimum { self.sized::<true>(tile) } else { self.sized::<false>(tile) }
     }
 }
 
 impl OnTiles {
-    fn sized<const SHORT: bool, const MINIMUM: bool>(&self, tile: Tile) {
+    fn sized<const MINIMUM: bool>(&self, tile: Tile) {
         if 2 * tile.xs.len() > TOKENS {
-            self.multiply::<SHORT, MINIMUM, TOKENS>(tile);
+            self.multiply::<MINIMUM, TOKENS>(tile);
         } else {
-            self.multiply::<SHORT, MINIMUM, { TOKENS / 2 }>(tile);
+            self.multiply::<MINIMUM, { TOKENS / 2 }>(tile);
         }
     }
 
-    fn multiply<const SHORT: bool, const MINIMUM: bool, const N: usize>(&self, mut tile: Tile) {
+    fn multiply<const MINIMUM: bool, const N: usize>(&self, mut tile: Tile) {
         let s = self.s;
         s.vectorize(
             #[inline(always)]
             || {
-                let rounding = Unpacked::<Avx512, SHORT, false, MINIMUM>::ROUNDING;
-                let (halves, group_lines) = (8 / rounding.steps(), rounding.group_lines());
+                let rounding = Unpacked::<Avx512, false, false, MINIMUM>::ROUNDING;
+                let group_lines = rounding.group_lines();
                 let (chunk, stage) = tile.chunk.split_at_mut(STAGE);
                 let (ring, stage) = stage.split_at_mut(RING * TOKENS);
-                let groups = cast_slice::<_, Quantized>(tile.xs[0]).len() * halves;
+                let groups = cast_slice::<_, Quantized>(tile.xs[0]).len();
                 let (xs, panels) = (Spaced::new(tile.xs, N, stage), tile.panels);
                 let chunk = &chunk[..panels * groups * group_lines];
-                let mut units = Units::<SHORT, MINIMUM>::new(self.amx, chunk, panels, xs, ring);
+                let mut units = Units::<MINIMUM>::new(self.amx, chunk, panels, xs, ring);
                 let mut ahead = Pacer::new(tile.ahead.clone(), panels * groups);
                 let mut totals = [[[s.zero(); 1]; N]; PANELS];
-                for first in (0..groups).step_by(SPAN * halves) {
+                for first in (0..groups).step_by(SPAN) {
                     for (panel, total) in totals.iter_mut().enumerate().take(panels) {
                         let mut sums = *total;
-                        for group in first..groups.min(first + SPAN * halves) {
+                        for group in first..groups.min(first + SPAN) {
                             ahead.step();
                             let lines = &chunk[(panel * groups + group) * group_lines..];
                             let lines = &lines[..group_lines];
-                            let weights = Unpacked::<_, SHORT, false, MINIMUM> { s, lines };
-                            let (factors, half) =
-                                ([weights.scale(), weights.minimum()], group % halves);
-                            let mut x = xs.first.cast::<Quantized>().wrapping_add(group / halves);
+                            let weights = Unpacked::<_, false, false, MINIMUM> { s, lines };
+                            let factors = [weights.scale(), weights.minimum()];
+                            let mut x = xs.first.cast::<Quantized>().wrapping_add(group);
                             for ([sum], dots) in sums.iter_mut().zip(units.next()) {
                                 let dots = s.load_words(cast_ref(dots));
                                 // SAFETY: each of the `N` rows has this block.
-                                *sum =
-                                    scaled(s, rounding, dots, factors, unsafe { &*x }, half, *sum);
+                                *sum = scaled(s, rounding, dots, factors, unsafe { &*x }, 0, *sum);
                                 x = x.wrapping_byte_add(xs.pitch);
                             }
                         }
@@ -168,7 +161,7 @@ impl Spaced {
 }
 
 /// Makes the units' integer sums: span by span, within that panel by panel, then group by group.
-struct Units<'a, const SHORT: bool, const MINIMUM: bool> {
+struct Units<'a, const MINIMUM: bool> {
     /// 0 to 3 hold sums, 4 and 5 activations, 6 and 7 weights.
     tiles: Tiles,
     chunk: &'a [Line],
@@ -183,9 +176,8 @@ struct Units<'a, const SHORT: bool, const MINIMUM: bool> {
     group: usize,
 }
 
-impl<'a, const SHORT: bool, const MINIMUM: bool> Units<'a, SHORT, MINIMUM> {
-    const ROUNDING: Rounding = Unpacked::<Avx512, SHORT, false, MINIMUM>::ROUNDING;
-    const HALVES: usize = 8 / Self::ROUNDING.steps();
+impl<'a, const MINIMUM: bool> Units<'a, MINIMUM> {
+    const ROUNDING: Rounding = Unpacked::<Avx512, false, false, MINIMUM>::ROUNDING;
 
     /// `xs` has a block for each of a panel's.
     #[inline(always)]
@@ -196,7 +188,7 @@ impl<'a, const SHORT: bool, const MINIMUM: bool> Units<'a, SHORT, MINIMUM> {
         let tiles = unsafe { amx.tiles([sums, sums, sums, sums, x, x, w, w]) };
         let groups = chunk.len() / Self::ROUNDING.group_lines() / panels;
         let ring = ring.as_chunks_mut().0.first_chunk_mut().expect("room for the ring");
-        let span = 0..groups.min(SPAN * Self::HALVES);
+        let span = 0..groups.min(SPAN);
         let mut units =
             Self { tiles, chunk, panels, groups, xs, ring, turn: 0, span, panel: 0, group: 0 };
         for _ in 1..RING {
@@ -218,7 +210,7 @@ impl<'a, const SHORT: bool, const MINIMUM: bool> Units<'a, SHORT, MINIMUM> {
         if self.group == self.span.end {
             self.panel += 1;
             if self.panel == self.panels {
-                self.span = self.group..self.groups.min(self.group + SPAN * Self::HALVES);
+                self.span = self.group..self.groups.min(self.group + SPAN);
                 self.panel = 0;
             }
             self.group = self.span.start;
@@ -230,8 +222,7 @@ impl<'a, const SHORT: bool, const MINIMUM: bool> Units<'a, SHORT, MINIMUM> {
     #[inline(always)]
     fn take_turn<const SUMS: u8, const X: u8, const W: u8, const DONE: u8>(&mut self) {
         if self.group < self.groups {
-            let (block, half) = (self.group / Self::HALVES, self.group % Self::HALVES);
-            let x = self.xs.first.wrapping_add(block * size_of::<Quantized>() + half * BLOCK / 2);
+            let x = self.xs.first.wrapping_add(self.group * size_of::<Quantized>());
             let line = (self.panel * self.groups + self.group) * Self::ROUNDING.group_lines();
             self.tiles.zero::<SUMS>();
             // SAFETY: the chunk has this group, and each row this block; both start with their

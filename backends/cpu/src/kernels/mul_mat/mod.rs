@@ -184,6 +184,8 @@ impl Matrix<'_> {
             #[cfg(target_arch = "x86_64")]
             if let crate::simd::Level::Avx512 { s, amx: Some(amx), .. } = level
                 && let weights::Encoding::Bytes(rounding) = weights.tiling().encoding
+                // With a scale for every 16 values, the tiles lose to the vectors.
+                && !rounding.short_groups
             {
                 return Ok(Box::new(amx::OnTiles { s, amx, rounding, weights }));
             }

@@ -21,13 +21,16 @@ pub struct Rotation<'a> {
 }
 
 impl<'a> Rotation<'a> {
-    /// What a node turns, and how, if it is a `rope`.
+    /// What a node turns, and how, if it is a `rope` or a `rope_back`.
     pub fn of(node: &'a Node) -> Option<(&'a Tensor, Self)> {
-        let Ok(Op::Rope { x, positions, factors, base, pairs, dims, freq_scale }) = node.op()
+        let op = node.op().ok()?;
+        let direction = if matches!(op, Op::RopeBack { .. }) { -1.0 } else { 1.0 };
+        let (Op::Rope { x, positions, factors, base, pairs, dims, freq_scale }
+        | Op::RopeBack { grad: x, positions, factors, base, pairs, dims, freq_scale }) = op
         else {
             return None;
         };
-        let dims = dims.unwrap_or(x.row_len());
+        let (dims, freq_scale) = (dims.unwrap_or(x.row_len()), direction * freq_scale);
         Some((x, Self { positions, factors, base, freq_scale, pairs, dims }))
     }
 }

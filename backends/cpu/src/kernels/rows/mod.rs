@@ -3,6 +3,7 @@
 //! A task takes whole rows. Sums are kept in `f64`, so that they neither drift on long rows nor
 //! overflow on large values.
 
+pub mod back;
 pub mod norm;
 pub mod order;
 pub mod soft_max;

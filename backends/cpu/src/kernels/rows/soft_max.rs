@@ -57,9 +57,9 @@ impl SoftMax {
     }
 }
 
-/// Replaces scores with their softmax, or with zeros if they are all −∞.
+/// Replaces each score with exp(score − the largest). Gives the largest, and their sum.
 #[inline(always)]
-pub fn soft_max<S: Simd>(s: S, scores: &mut [f32]) {
+pub fn exponentials<S: Simd>(s: S, scores: &mut [f32]) -> (f32, f64) {
     // The least finite number, so that −∞ minus the largest score is never NaN.
     let mut largest = s.splat(f32::MIN);
     for scores in scores.chunks(LANES) {
@@ -72,7 +72,13 @@ pub fn soft_max<S: Simd>(s: S, scores: &mut [f32]) {
         let weight = exp(s, gap.if_less(limit, s.zero(), gap));
         s.store(gap.if_less(limit, s.zero(), weight), scores);
     }
-    let sum = total(scores, |weight| weight);
+    (largest.max_lane(), total(scores, |weight| weight))
+}
+
+/// Replaces scores with their softmax, or with zeros if they are all −∞.
+#[inline(always)]
+pub fn soft_max<S: Simd>(s: S, scores: &mut [f32]) {
+    let (_, sum) = exponentials(s, scores);
     let factor = if sum == 0.0 { 0.0 } else { (1.0 / sum) as f32 };
     for weight in scores {
         *weight *= factor;
