@@ -15,7 +15,7 @@ pub fn select(node: &Node, caps: &Caps) -> Selection {
     }
     let out = node.output();
     let selection: Selection = match op {
-        Op::Unary { f, x } => elementwise::unary(f, x, out),
+        Op::Unary { f, x } => elementwise::unary(f, x, out, caps),
         Op::Binary { f, a, b } => elementwise::binary(f, a, b, out),
         Op::AddId { x, bias, ids } => elementwise::add_id(x, bias, ids, out),
         Op::Cast { x, .. } => convert::cast(x, out),
@@ -46,7 +46,7 @@ pub fn select(node: &Node, caps: &Caps) -> Selection {
             mul_mat::conv_2d(w, x, [stride, padding, dilation], out, caps)
         }
         Op::FlashAttn { .. } => flash_attn::select(node, caps),
-        Op::Rope { .. } => rope::select(&[node], caps),
+        Op::Rope { .. } | Op::RopeBack { .. } => rope::select(&[node], caps),
         Op::GatedDeltaNet { q, k, v, g, beta, slots, lengths, .. } => {
             let results = [out, &node.outputs[1]];
             recurrent::gated_delta_net([q, k, v, g, beta], [slots, lengths], results, caps)
@@ -62,6 +62,20 @@ pub fn select(node: &Node, caps: &Caps) -> Selection {
             images::pool_2d(x, mode, [kernel, stride, padding, [1, 1]], out, caps)
         }
         Op::Upscale { x, mode, .. } => images::upscale(x, mode, out),
+        Op::RmsNormBack { .. } | Op::SoftMaxBack { .. } => rows::back(node, caps),
+        Op::FlashAttnBack { .. } => flash_attn::back::select(node, caps),
+        Op::Pool2dBack { grad, x, mode, kernel, stride, padding } => {
+            images::pool_2d_back([grad, x], mode, [kernel, stride, padding, [1, 1]], out, caps)
+        }
+        Op::GetRowsBack { grad, ids, .. } => training::get_rows_back(grad, ids, out, caps),
+        Op::RepeatBack { grad, .. } => training::repeat_back(grad, out, caps),
+        Op::CrossEntropyLoss { logits, labels } => {
+            training::cross_entropy(None, logits, labels, out, caps)
+        }
+        Op::CrossEntropyLossBack { grad, logits, labels } => {
+            training::cross_entropy(Some(grad), logits, labels, out, caps)
+        }
+        Op::OptStepSgd { .. } | Op::OptStepAdamw { .. } => training::update(node),
         _ => Err(Refusal::NoKernel),
     };
     selection?.checked()

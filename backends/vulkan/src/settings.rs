@@ -11,7 +11,7 @@ pub const OPTIONS: &[OptionInfo] = &[
     },
     OptionInfo {
         name: "coopmat2",
-        help: "on or off (default): leave f16 tiles to the driver, by VK_NV_cooperative_matrix2",
+        help: "on or off (default): leave matrix tiles to the driver, by VK_NV_cooperative_matrix2",
     },
     OptionInfo {
         name: "integer_dot",

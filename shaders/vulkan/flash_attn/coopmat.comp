@@ -7,7 +7,7 @@
 #extension GL_GOOGLE_include_directive : require
 #include "flash_attn/block.glsl"
 
-layout(constant_id = 15) const uint SIDE = 16;  // of every matrix
+layout(constant_id = 9) const uint SIDE = 16;  // of every matrix
 
 #define Left coopmat<float16_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseA>
 #define Right coopmat<float16_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseB>
@@ -32,21 +32,15 @@ uvec4 next_keys[K_FETCHES], next_values[V_FETCHES];
 Left q[QK_LEN / SIDE];
 Sums results[V_LEN / SIDE];
 
-uvec4 as_halves(uint dtype, uint access, Eight fetched) {
-    if (dtype == F16 && access == VECTORS) return fetched.low;
-    mat2x4 eight = widen(dtype, access, fetched);
-    if (largest_magnitude(eight) > floatBitsToUint(LARGEST_F16)) is_suspect = true;
-    return to_halves(eight);
-}
-
 void load_queries() {
     for (uint first = 0; first < ROWS; first += KEYS) {
         [[unroll]] for (uint i = 0; i < K_FETCHES; i++) {
             uint item = i * THREADS + thread_id(), row = item / K_RUNS;
             if (row >= KEYS) continue;
             uint index = item % K_RUNS * 8;
-            Eight fetched = index < p.qk_len ? fetch_floats(q_row(queries[first + row]), index) : ZEROS;
-            keys[row * K_PITCH + item % K_RUNS] = as_halves(Q_TYPE, Q_ACCESS, fetched);
+            mat2x4 eight = index < p.qk_len ? load_floats(q_row(queries[first + row]), index) : mat2x4(0);
+            if (largest_magnitude(eight) > floatBitsToUint(LARGEST_F16)) is_suspect = true;
+            keys[row * K_PITCH + item % K_RUNS] = to_halves(eight);
         }
         barrier();
         uint own = gl_SubgroupID * SIDE - first;
@@ -64,13 +58,13 @@ void fetch(uint first) {
         uint item = i * THREADS + thread_id(), key = item / K_RUNS;
         Row row = k_row(key_head, first + key);
         uint index = item % K_RUNS * 8;
-        next_keys[i] = as_halves(K_TYPE, K_ACCESS, key < count && index < row.len ? FETCH_EIGHT(K_TYPE, row, index) : ZEROS);
+        next_keys[i] = key < count && index < row.len ? U32x4s(row.start + 2 * index).at[0] : uvec4(0);
     }
     [[unroll]] for (uint i = 0; i < V_FETCHES; i++) {
         uint item = i * THREADS + thread_id(), key = item / V_RUNS;
         Row row = v_row(key_head, first + key);
         uint index = item % V_RUNS * 8;
-        next_values[i] = as_halves(V_TYPE, V_ACCESS, key < count && index < row.len ? FETCH_EIGHT(V_TYPE, row, index) : ZEROS);
+        next_values[i] = key < count && index < row.len ? U32x4s(row.start + 2 * index).at[0] : uvec4(0);
     }
 }
 
@@ -99,13 +93,17 @@ void attend(Query query, uint first, inout float top, inout float weight) {
     uint row = thread_id() / LANES, first_row = gl_SubgroupID * SIDE, own_first = thread_id() % LANES * OWN_KEYS;
     float biases[OWN_KEYS];
     [[unroll]] for (uint i = 0; i < OWN_KEYS; i++) biases[i] = 0;
-    if (!all_see(first)) {
+    uint marks = marks_from(first);
+    if (!all_see(first, marks)) {
         bool sees_any = false;
         [[unroll]] for (uint i = 0; i < OWN_KEYS; i++) {
-            biases[i] = key_bias(query, first + own_first + i);
+            biases[i] = key_bias(query, first + own_first + i, marks);
             sees_any = sees_any || biases[i] != -INFINITY;
         }
-        if (!subgroupAny(sees_any)) return;
+        if (!subgroupAny(sees_any)) {
+            skip_subgroup_barriers(2);
+            return;
+        }
     }
 
     [[unroll]] for (uint key = 0; key < KEYS; key += SIDE) {
@@ -121,7 +119,7 @@ void attend(Query query, uint first, inout float top, inout float weight) {
 
     vec4 own[OWN_KEYS / 4];
     [[unroll]] for (uint i = 0; i < OWN_KEYS / 4; i++) own[i] = p.scale * uintBitsToFloat(scores[row * SCORE_PITCH + own_first / 4 + i]);
-    if (CAPS_SCORES) {
+    if (caps_scores()) {
         [[unroll]] for (uint i = 0; i < OWN_KEYS; i++) own[i / 4][i % 4] = capped(own[i / 4][i % 4]);
     }
     float higher = top;
@@ -153,18 +151,21 @@ void attend(Query query, uint first, inout float top, inout float weight) {
 
 void main() {
     start_block();
-    if (any_first < any_end) fetch(any_first);
+    uint first = next_shown(any_first);
+    if (first < any_end) fetch(first);
     load_queries();
     uint row = thread_id() / LANES, lane = thread_id() % LANES;
     Query query = queries[row];
     float top = LOWEST, weight = 0;
     [[unroll]] for (uint i = 0; i < V_LEN / SIDE; i++) results[i] = Sums(0);
-    [[dont_unroll]] for (uint first = any_first; first < any_end; first += KEYS) {
+    [[dont_unroll]] while (first < any_end) {
         stash();
         barrier();
-        if (first + KEYS < any_end) fetch(first + KEYS);
+        uint next = next_shown(first + KEYS);
+        if (next < any_end) fetch(next);
         attend(query, first, top, weight);
         barrier();
+        first = next;
     }
 
     [[unroll]] for (uint other = 1; other < LANES; other *= 2) weight += subgroupShuffleXor(weight, other);
@@ -172,10 +173,10 @@ void main() {
     [[unroll]] for (uint i = 0; i < V_LEN / SIDE; i++) {
         coopMatStore(results[i], scores, gl_SubgroupID * SIDE * SCORE_PITCH, SCORE_PITCH, ROW_MAJOR);
         subgroupBarrier();
-        [[unroll]] for (uint first = 0; first < SIDE / 4; first += LANES) {
-            vec4 four = uintBitsToFloat(scores[row * SCORE_PITCH + first + lane]) * factor;
+        [[unroll]] for (uint part = 0; part < SIDE / 4; part += LANES) {
+            vec4 four = uintBitsToFloat(scores[row * SCORE_PITCH + part + lane]) * factor;
             if (!is_finite(four.x + four.y + four.z + four.w)) is_suspect = true;
-            if (query.exists) store_results(query, i * SIDE + 4 * (first + lane), four);
+            if (query.exists) store_results(query, i * SIDE + 4 * (part + lane), four);
         }
         subgroupBarrier();
     }

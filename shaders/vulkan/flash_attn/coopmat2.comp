@@ -1,5 +1,5 @@
-// flash_attn on VK_NV_cooperative_matrix2, for f16 keys and values. The block's queries, scores and
-// results are each one matrix of the workgroup, and the softmax stays in registers.
+// flash_attn on VK_NV_cooperative_matrix2. The block's queries, scores and results are each one
+// matrix of the workgroup, and the softmax stays in registers.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 #extension GL_NV_cooperative_matrix2 : require
@@ -17,13 +17,13 @@ shared vec2 softmaxes[ROWS];  // (top, weight), and then the factor for the resu
 shared uint64_t q_rows[ROWS];
 
 float load_query(ELEMENT) {
-    float q = column < p.qk_len ? load_float(Q_TYPE, q_rows[row] + uint64_t(column) * p.q.step) : 0;
+    float q = column < p.qk_len ? load_float(BARE ? F32 : p.q.form & 63, q_rows[row] + uint64_t(column) * p.q.step) : 0;
     if (abs(q) > LARGEST_F16) is_suspect = true;
     return q;
 }
 
 float cap(ELEMENT) { return capped(value); }
-float add_bias(ELEMENT, const in uint first) { return value + key_bias(queries[row], first + column); }
+float add_bias(ELEMENT, const in uint first, const in uint marks) { return value + key_bias(queries[row], first + column, marks); }
 float exponential(ELEMENT) { return exp(value); }
 float higher(ELEMENT, const in float other) { return max(value, other); }
 float highest(const in float a, const in float b) { return max(a, b); }
@@ -37,16 +37,16 @@ float note_softmax(ELEMENT, const in float weight) {
 float store_result(ELEMENT) {
     float result = value * softmaxes[row].x;
     if (!is_finite(result)) is_suspect = true;
-    uint64_t index = uint64_t(queries[row].token * p.heads + queries[row].head) * p.v_len + column;
+    uint64_t index = result_row(queries[row]) * p.v_len + column;
     if (queries[row].exists && column < p.v_len) F32s(p.results + 4 * index).at[0] = result;
     return value;
 }
 
-// Keys that no query sees are zeros, whatever the cache holds there. The masks change nothing, but
-// tell the compiler that rows are aligned.
+// Keys that no query sees are zeros, whatever the cache holds there. Rows are whole, aligned runs of
+// eight, as the masks tell the compiler.
 Clamped cache_layout(uint first, uint len, uint padded_len, uint pitch) {
     Clamped cache = createTensorLayoutNV(2, gl_CooperativeMatrixClampModeConstantNV);
-    cache = setTensorLayoutStrideNV(setTensorLayoutDimensionNV(cache, any_end, len & ~7), pitch / 2 & ~7, 1);
+    cache = setTensorLayoutStrideNV(setTensorLayoutDimensionNV(cache, any_end, len + 7 & ~7), pitch / 2 & ~7, 1);
     return sliceTensorLayoutNV(cache, first, KEYS, 0, padded_len);
 }
 
@@ -63,12 +63,13 @@ void main() {
     Sums(V_LEN) results = Sums(V_LEN)(0);
     AlignedF16s keys = AlignedF16s(k_row(key_head, 0).start), values = AlignedF16s(v_row(key_head, 0).start);
     uint end = any_end;
-    [[dont_unroll]] for (uint first = any_first; first < end; first += KEYS) {
+    [[dont_unroll]] for (uint first = next_shown(any_first); first < end; first = next_shown(first + KEYS)) {
         Right(QK_LEN, KEYS) k;
         coopMatLoadTensorNV(k, keys.at, 0, cache_layout(first, p.qk_len, QK_LEN, p.k.row_pitch), createTensorViewNV(2, false, 1, 0));
         Sums(KEYS) scores = coopMatMulAdd(q, k, Sums(KEYS)(0)) * p.scale;
-        if (CAPS_SCORES) coopMatPerElementNV(scores, scores, cap);
-        if (!all_see(first)) coopMatPerElementNV(scores, scores, add_bias, first);
+        if (caps_scores()) coopMatPerElementNV(scores, scores, cap);
+        uint marks = marks_from(first);
+        if (!all_see(first, marks)) coopMatPerElementNV(scores, scores, add_bias, first, marks);
 
         Sums(KEYS) new_tops, shrink;
         coopMatReduceNV(new_tops, scores, gl_CooperativeMatrixReduceRowNV, highest);

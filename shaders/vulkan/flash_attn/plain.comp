@@ -12,15 +12,14 @@
 #extension GL_GOOGLE_include_directive : require
 #include "flash_attn/queries.glsl"
 
-layout(constant_id = 12) const uint LANES = 16;
-layout(constant_id = 13) const uint K_RUNS = 1;  // runs of eight values, for each lane
-layout(constant_id = 14) const uint V_RUNS = 1;
-layout(constant_id = 15) const uint UNROLL = 4;
-layout(constant_id = 16) const uint SPLIT_KEYS = 128;  // a split's keys are a multiple of this
-layout(constant_id = 17) const bool MAY_SPLIT = true;
+layout(constant_id = 6) const uint LANES = 16;
+layout(constant_id = 7) const uint RUNS = 1;  // of eight values, for each lane
+layout(constant_id = 8) const uint UNROLL = 4;
+layout(constant_id = 9) const uint SPLIT_KEYS = 128;  // a split's keys are a multiple of this
+layout(constant_id = 10) const bool MAY_SPLIT = true;
 
 const uint TEAMS = THREADS / LANES;
-const uint FOURS = 2 * V_RUNS * LANES;  // in a row of results
+const uint FOURS = 2 * RUNS * LANES;  // in a row of results
 
 layout(buffer_reference, scalar, buffer_reference_align = 16) coherent buffer Partials { vec4 at[]; };
 
@@ -32,7 +31,7 @@ shared vec2 subgroup_weights[SUBGROUPS * ROWS];
 shared bool is_last;
 
 Query queries[ROWS];
-mat2x4 q[ROWS * K_RUNS], values[ROWS * V_RUNS];
+mat2x4 q[ROWS * RUNS], values[ROWS * RUNS];
 float tops[ROWS], weights[ROWS];
 
 // Takes in a softmax whose top is at most `all.top`.
@@ -46,39 +45,41 @@ void merge(inout Softmax all, vec2 top_and_weight, vec4 more) {
 uint run_start(uint run) { return 8 * (run * LANES + thread_id() % LANES); }
 
 // Takes in this team's UNROLL keys from `first` on.
-void attend(uint key_head, uint first, uint end) {
+void attend(uint key_head, uint wide_block, uint first, uint end) {
     float scores[UNROLL * ROWS];
     bool sees_any = false;
-    [[unroll]] for (uint i = 0; i < UNROLL * ROWS; i++) {
-        uint key = first + i / ROWS * TEAMS;
-        scores[i] = key < end ? key_bias(queries[i % ROWS], key) : -INFINITY;
-        sees_any = sees_any || scores[i] != -INFINITY;
+    [[unroll]] for (uint i = 0; i < UNROLL; i++) {
+        uint key = first + i * TEAMS, marks = marks_of(wide_block, min(key, end - 1));
+        [[unroll]] for (uint row = 0; row < ROWS; row++) {
+            scores[i * ROWS + row] = key < end ? key_bias(queries[row], key, marks) : -INFINITY;
+            sees_any = sees_any || scores[i * ROWS + row] != -INFINITY;
+        }
     }
-    if (MASK_TYPE != ABSENT && !subgroupAny(sees_any)) return;
+    if (has_mask() && !subgroupAny(sees_any)) return;
 
-    Eight k[UNROLL * K_RUNS], v[UNROLL * V_RUNS];
-    [[unroll]] for (uint i = 0; i < UNROLL * K_RUNS; i++) {
-        Row row = k_row(key_head, min(first + i / K_RUNS * TEAMS, end - 1));
-        uint index = run_start(i % K_RUNS);
-        k[i] = index < row.len ? FETCH_EIGHT(K_TYPE, row, index) : ZEROS;
+    Eight k[UNROLL * RUNS], v[UNROLL * RUNS];
+    [[unroll]] for (uint i = 0; i < UNROLL * RUNS; i++) {
+        Row row = k_row(key_head, min(first + i / RUNS * TEAMS, end - 1));
+        uint index = run_start(i % RUNS);
+        k[i] = index < row.len ? FETCH_EIGHT(K_TYPE, K_ACCESS, row, index) : ZEROS;
     }
-    [[unroll]] for (uint i = 0; i < UNROLL * V_RUNS; i++) {
-        Row row = v_row(key_head, min(first + i / V_RUNS * TEAMS, end - 1));
-        uint index = run_start(i % V_RUNS);
-        v[i] = index < row.len ? FETCH_EIGHT(V_TYPE, row, index) : ZEROS;
+    [[unroll]] for (uint i = 0; i < UNROLL * RUNS; i++) {
+        Row row = v_row(key_head, min(first + i / RUNS * TEAMS, end - 1));
+        uint index = run_start(i % RUNS);
+        v[i] = index < row.len ? FETCH_EIGHT(V_TYPE, V_ACCESS, row, index) : ZEROS;
     }
 
     float products[UNROLL * ROWS];
     [[unroll]] for (uint i = 0; i < UNROLL * ROWS; i++) {
         float product = 0;
-        [[unroll]] for (uint run = 0; run < K_RUNS; run++) {
-            mat2x4 key = widen(K_TYPE, K_ACCESS, k[i / ROWS * K_RUNS + run]);
-            product = add_dot(product, q[i % ROWS * K_RUNS + run], key);
+        [[unroll]] for (uint run = 0; run < RUNS; run++) {
+            mat2x4 key = widen(FORM(K_TYPE, K_ACCESS, p.k.form), k[i / ROWS * RUNS + run]);
+            product = add_dot(product, q[i % ROWS * RUNS + run], key);
         }
         [[unroll]] for (uint lane = 1; lane < LANES; lane *= 2) product += subgroupShuffleXor(product, lane);
         products[i] = product * p.scale;
     }
-    if (CAPS_SCORES) {
+    if (caps_scores()) {
         [[unroll]] for (uint i = 0; i < UNROLL * ROWS; i++) products[i] = capped(products[i]);
     }
 
@@ -90,14 +91,14 @@ void attend(uint key_head, uint first, uint end) {
         float shrink = exp(tops[row] - top);
         tops[row] = top;
         weights[row] *= shrink;
-        [[unroll]] for (uint run = 0; run < V_RUNS; run++) values[row * V_RUNS + run] *= shrink;
+        [[unroll]] for (uint run = 0; run < RUNS; run++) values[row * RUNS + run] *= shrink;
         [[unroll]] for (uint i = row; i < UNROLL * ROWS; i += ROWS) {
             if (scores[i] == -INFINITY) continue;  // a weight of zero would not hide a NaN
             float weight = exp(scores[i] + products[i] - top);
             weights[row] += weight;
-            [[unroll]] for (uint run = 0; run < V_RUNS; run++) {
-                mat2x4 value = widen(V_TYPE, V_ACCESS, v[i / ROWS * V_RUNS + run]), sum = values[row * V_RUNS + run];
-                values[row * V_RUNS + run] = mat2x4(fma(value[0], vec4(weight), sum[0]), fma(value[1], vec4(weight), sum[1]));
+            [[unroll]] for (uint run = 0; run < RUNS; run++) {
+                mat2x4 value = widen(FORM(V_TYPE, V_ACCESS, p.v.form), v[i / ROWS * RUNS + run]), sum = values[row * RUNS + run];
+                values[row * RUNS + run] = mat2x4(fma(value[0], vec4(weight), sum[0]), fma(value[1], vec4(weight), sum[1]));
             }
         }
     }
@@ -112,8 +113,8 @@ void share_results() {
         [[unroll]] for (uint lane = LANES; lane < SUBGROUP_SIZE; lane *= 2) weight += subgroupShuffleXor(weight, lane);
         uint own = gl_SubgroupID * ROWS + row;
         if (gl_SubgroupInvocationID == 0) subgroup_weights[own] = vec2(top, weight);
-        [[unroll]] for (uint i = 0; i < 2 * V_RUNS; i++) {
-            vec4 four = values[row * V_RUNS + i / 2][i % 2] * shrink;
+        [[unroll]] for (uint i = 0; i < 2 * RUNS; i++) {
+            vec4 four = values[row * RUNS + i / 2][i % 2] * shrink;
             [[unroll]] for (uint lane = LANES; lane < SUBGROUP_SIZE; lane *= 2) four += subgroupShuffleXor(four, lane);
             uint at = 2 * (i / 2 * LANES + gl_SubgroupInvocationID) + i % 2;
             if (gl_SubgroupInvocationID < LANES) subgroup_values[own * FOURS + at] = four;
@@ -128,21 +129,22 @@ void finish(uint key_head, uint index, uint four, Softmax all) {
 }
 
 void main() {
-    uint blocks_per_head = ceil_div(p.tokens * RATIO, ROWS), blocks = blocks_per_head * (p.heads / RATIO);
+    uint blocks_per_head = ceil_div(p.tokens * p.ratio, ROWS), blocks = blocks_per_head * p.key_heads;
     uint block = group_id() % blocks, split = group_id() / blocks;
     uint key_head = block / blocks_per_head, first_query = block % blocks_per_head * ROWS;
+    uint wide_block = first_query / p.wide_rows;
     if (p.suspects != 0) {
-        uint matrix_blocks = ceil_div(p.tokens * RATIO, p.suspect_rows);
-        if (U32s(p.suspects).at[key_head * matrix_blocks + first_query / p.suspect_rows] == 0) return;
+        uint wide_blocks = ceil_div(p.tokens * p.ratio, p.wide_rows);
+        if (U32s(p.suspects).at[key_head * wide_blocks + wide_block] == 0) return;
     }
 
     uint first_key = p.keys, end_key = 0;
     [[unroll]] for (uint row = 0; row < ROWS; row++) {
         queries[row] = query_of(key_head, first_query + row);
-        [[unroll]] for (uint run = 0; run < K_RUNS; run++) {
-            q[row * K_RUNS + run] = run_start(run) < p.qk_len ? load_floats(q_row(queries[row]), run_start(run)) : mat2x4(0);
+        [[unroll]] for (uint run = 0; run < RUNS; run++) {
+            q[row * RUNS + run] = run_start(run) < p.qk_len ? load_floats(q_row(queries[row]), run_start(run)) : mat2x4(0);
         }
-        [[unroll]] for (uint run = 0; run < V_RUNS; run++) values[row * V_RUNS + run] = mat2x4(0);
+        [[unroll]] for (uint run = 0; run < RUNS; run++) values[row * RUNS + run] = mat2x4(0);
         tops[row] = LOWEST;
         weights[row] = 0;
     }
@@ -159,7 +161,7 @@ void main() {
     end_key = min(end_key, first_key + rounds_per_split * SPLIT_KEYS);
 
     [[dont_unroll]] for (uint key = first_key; key < end_key; key += TEAMS * UNROLL) {
-        attend(key_head, key + thread_id() / LANES, end_key);
+        attend(key_head, wide_block, key + thread_id() / LANES, end_key);
     }
     share_results();
 

@@ -29,4 +29,14 @@ float normal_cdf(float x) {
     return x < 0 ? tail : 1 - tail;
 }
 
+// The same to an absolute 1e-7, which is enough for f16: the tail's logarithm is a polynomial.
+float short_normal_cdf(float x) {
+    const float FIT[] = {1.69986605e-5, -7.74671835e-5, -4.00830025e-4, 0.00740129327,
+                         -0.0527170419, -0.459143275, -1.15111129, -1.0};
+    float series = -1.02751538e-6;
+    [[unroll]] for (uint i = 0; i < FIT.length(); i++) series = series * abs(x) + FIT[i];
+    float tail = exp2(series);
+    return x < 0 ? tail : 1 - tail;
+}
+
 #endif

@@ -58,6 +58,12 @@ uint group_id() { return launch.first_group + gl_WorkGroupID.x; }
 // Vulkan does not promise of gl_LocalInvocationIndex.
 uint thread_id() { return gl_SubgroupID * SUBGROUP_SIZE + gl_SubgroupInvocationID; }
 
+// For a subgroup that leaves out work with so many barriers. Lavapipe takes a subgroup's barrier for
+// the workgroup's, so all must meet the same number.
+void skip_subgroup_barriers(uint count) {
+    [[unroll]] for (uint i = 0; i < count; i++) subgroupBarrier();
+}
+
 // Fails the run, naming this node. The caller skips the access.
 void report_bad_index() { U32s(launch.error_word).at[0] = launch.node; }
 

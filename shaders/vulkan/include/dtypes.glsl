@@ -8,6 +8,11 @@
 // GGUF's type ids.
 const uint F32 = 0, F16 = 1, BF16 = 30, I32 = 26, I64 = 27;
 
+// In place of a constant dtype: a parameter gives it. One slower pipeline then serves all the
+// unusual operands, each of which would otherwise cost a compilation.
+const uint ANY = 254;
+#define EITHER(constant, parameter) (constant == ANY ? (parameter) : constant)
+
 bool is_float(uint dtype) { return dtype == F32 || dtype == F16 || dtype == BF16; }
 
 // The bytes in an element of a float or an integer dtype.

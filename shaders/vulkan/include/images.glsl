@@ -14,6 +14,9 @@ PARAMS {
     uvec4 threads;  // along each axis
     ivec2 kernel, stride, padding, dilation;
     vec2 scale;
+#ifdef MORE_PARAMS
+    MORE_PARAMS
+#endif
 } p;
 
 // This thread's point among `threads`, and whether it has one.

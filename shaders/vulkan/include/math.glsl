@@ -7,7 +7,8 @@
 
 #include "common.glsl"
 
-// A shader whose results have 16 bits may define this as true: the driver's exp is then enough.
+// A shader whose results have 16 bits may define this as true: the driver's exp and log are
+// then enough, away from where they cancel.
 #ifndef NARROW_RESULTS
 #define NARROW_RESULTS false
 #endif
@@ -62,6 +63,10 @@ float exp_of(float x) {
 }
 
 float exp_minus_one(float x) {
+    if (NARROW_RESULTS) {
+        float series = (((1.0 / 120 * x + 1.0 / 24) * x + 1.0 / 6) * x + 0.5) * x + 1;
+        return abs(x) < 0.2 ? series * x : exp(x) - 1;
+    }
     float series = 1.0 / 40320;
     const float TERMS[] = {1.0 / 5040, 1.0 / 720, 1.0 / 120, 1.0 / 24, 1.0 / 6, 0.5, 1.0};
     [[unroll]] for (uint i = 0; i < TERMS.length(); i++) series = series * x + TERMS[i];
@@ -70,6 +75,7 @@ float exp_minus_one(float x) {
 
 // log(1 + t) for t from -1/2 to 1, as 2 atanh(t / (2 + t)).
 float log_one_plus(float t) {
+    if (NARROW_RESULTS) return abs(t) < 1.0 / 64 ? ((1.0 / 3 * t - 0.5) * t + 1) * t : log(1 + t);
     float s = t / (2 + t), square = s * s, series = 2.0 / 13;
     [[unroll]] for (int odd = 11; odd > 0; odd -= 2) series = series * square + 2.0 / odd;
     return series * s;
@@ -127,6 +133,19 @@ vec2 cos_sin(float x) {
         rest = is_finite(x) ? float(int64_t(fraction << 2)) * (TAU * power_of_two(-66)) : NAN;
     }
     return cos_sin_reduced(quarters, rest);
+}
+
+// sin(x + pi * phase) for an f16 x and a phase of 0 or 1/2, by one polynomial over half a turn.
+float short_sine(float x, float phase) {
+    // Pi in parts; all but the last, times a count of 16 bits, are exact.
+    const vec4 PI = vec4(3.140625, 9.6893310546875e-4, -1.2814998626708984e-6, 1.9841871593610883e-9);
+    float whole = roundEven(x * (2 / TAU) + phase), count = whole - phase;
+    precise float rest = fma(-count, PI.w, fma(-count, PI.z, fma(-count, PI.y, fma(-count, PI.x, x))));
+    // Adding 1.5 * 2^23 leaves an integer's parity in the lowest bit.
+    rest = uintBitsToFloat(floatBitsToUint(rest) ^ floatBitsToUint(whole + 12582912.0) << 31);
+    float square = rest * rest;
+    float series = ((2.60547303e-6 * square - 1.98094713e-4) * square + 0.00833306457) * square - 0.166666595;
+    return rest + rest * square * series;
 }
 
 #endif

@@ -12,8 +12,13 @@ const uint STRIDED = 0;  // floats a step apart, or GGUF blocks
 const uint VECTORS = 1;  // floats, in aligned runs of 8
 const uint PACKED = 2;   // the layout of packed.glsl
 
+// A dtype and an access as two arguments: the constants or, if that dtype is ANY, those in the
+// parameter `form`, which is a dtype plus 64 for VECTORS.
+#define FORM(dtype, access, form) \
+    EITHER(dtype, form & 63), (dtype != ANY ? access : (form & 64) != 0 ? VECTORS : STRIDED)
+
 struct Row {
-    uint dtype, access;  // both constant
+    uint dtype, access;
     uint64_t start;      // of the band, if it is packed
     uint in_band;
     uint len;
@@ -31,10 +36,14 @@ Row dense_row(uint dtype, uint access, uint64_t start, uint len) {
     return Row(dtype, access, start, 0, len, element_size(dtype));
 }
 
-PackedUnit fetch_unit(Row row, uint unit) {
-    if (row.access != PACKED) return pack_unit(row.dtype, row.start, unit);
+PackedUnit fetch_packed_unit(Row row, uint unit) {
     return load_packed_unit(row.dtype, row.start, row.len / UNIT, row.in_band, unit);
 }
+
+// Drivers inline before they fold arguments. With macros that choose by constants, they drop the
+// decoders that a kernel does not need before that.
+#define FETCH_UNIT(access, row, unit) \
+    (access == PACKED ? fetch_packed_unit(row, unit) : pack_unit(row.dtype, row.start, unit))
 
 // Eight values as they arrived. Keeping the fetch and `widen` apart lets a kernel start many
 // loads before it waits for the first.
@@ -55,24 +64,39 @@ Eight fetch_floats(Row row, uint index) {
     return Eight(floatBitsToUint(low), floatBitsToUint(high));
 }
 
-// The same from a row of blocks.
-Eight fetch_decoded(Row row, uint index) {
+// The same from a row of GGUF blocks.
+Eight fetch_blocks(Row row, uint index) {
     uint unit = index / UNIT;
-    PackedUnit packed;
-    if (row.access == PACKED) packed = load_packed_unit(row.dtype, row.start, row.len / UNIT, row.in_band, unit);
-    Scales scales = row.access == PACKED ? packed_scales(row.dtype, packed) : header_scales(row.dtype, block_header(row.dtype, row.start, unit));
+    Scales scales = header_scales(row.dtype, block_header(row.dtype, row.start, unit));
     uvec4 fours[2];
     [[unroll]] for (uint i = 0; i < 2; i++) {
-        uint word = index % UNIT / 4 + i;
-        uint codes = row.access == PACKED ? packed_codes(row.dtype, packed, word) : block_codes(row.dtype, row.start, unit, word);
-        fours[i] = floatBitsToUint(word_values(row.dtype, codes, scales, word));
+        uint word = index % UNIT / 8 * 2 + i;
+        fours[i] = floatBitsToUint(word_values(row.dtype, block_codes(row.dtype, row.start, unit, word), scales, word));
     }
     return Eight(fours[0], fours[1]);
 }
 
-// A macro, so that a driver drops the decoders from a kernel for floats before it inlines them.
+// And from a packed row.
+Eight fetch_packed(Row row, uint index) {
+    PackedUnit packed = fetch_packed_unit(row, index / UNIT);
+    Scales scales = packed_scales(row.dtype, packed);
+    uvec4 fours[2];
+    [[unroll]] for (uint i = 0; i < 2; i++) {
+        uint word = index % UNIT / 8 * 2 + i;
+        fours[i] = floatBitsToUint(word_values(row.dtype, packed_codes(row.dtype, packed, word), scales, word));
+    }
+    return Eight(fours[0], fours[1]);
+}
+
+Eight fetch_any(Row row, uint index) {
+    return is_float(row.dtype) ? fetch_floats(row, index) : fetch_blocks(row, index);
+}
+
 #define IS_FLOAT(dtype) (dtype == F32 || dtype == F16 || dtype == BF16)
-#define FETCH_EIGHT(dtype, row, index) (IS_FLOAT(dtype) ? fetch_floats(row, index) : fetch_decoded(row, index))
+#define FETCH_EIGHT(DTYPE, ACCESS, row, index) \
+    (ACCESS == PACKED ? fetch_packed(row, index) \
+     : IS_FLOAT(DTYPE) ? fetch_floats(row, index) \
+     : DTYPE != ANY ? fetch_blocks(row, index) : fetch_any(row, index))
 
 mat2x4 widen(uint dtype, uint access, Eight eight) {
     if (access != VECTORS || dtype == F32) {

@@ -1,5 +1,5 @@
 // The tiled product on VK_NV_cooperative_matrix2: staged x times f16 w, into f32. The workgroup's
-// tile is one matrix, and the driver pipelines the loads.
+// tile is one matrix, and the driver pipelines the loads. coopmat2_staged.comp takes other weights.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 #extension GL_KHR_cooperative_matrix : require
@@ -8,10 +8,10 @@
 #include "mul_mat/halves.glsl"
 #include "mul_mat/tile.glsl"
 
-layout(constant_id = 6) const uint STEP = 64;
+layout(constant_id = 4) const uint STEP = 64;
 // Loads are faster unclamped, which needs whole tiles, and splits of whole UNROLL * STEP.
-layout(constant_id = 7) const uint CLAMP = gl_CooperativeMatrixClampModeConstantNV;
-layout(constant_id = 8) const uint UNROLL = 1;
+layout(constant_id = 5) const uint CLAMP = gl_CooperativeMatrixClampModeConstantNV;
+layout(constant_id = 6) const uint UNROLL = 1;
 
 POINTER(AlignedF16s, float16_t, 16);
 POINTER(AlignedF32s, float, 16);
@@ -58,7 +58,7 @@ void main() {
     coopMatPerElementNV(sums, sums, scaled);
     tensorLayoutNV<2, CLAMP> result = sliceTensorLayoutNV(matrix_layout(tile.rows, columns, p.m), 0, TILE_N, 0, TILE_M);
     uint64_t corner = 4 * (uint64_t(tile.first_n) * p.m + tile.first_m);
-    if (ADDS) {
+    if (has_addend()) {
         Sums addend;
         coopMatLoadTensorNV(addend, AlignedF32s(tile.addend + corner).at, 0, result);
         sums += addend;

@@ -16,8 +16,7 @@ const uint K_GRANULE = 64;
 uint scale_offset(uint k) { return 2 * K_GRANULE * ceil_div(k, K_GRANULE); }
 
 // Values 8 * eighth to 8 * eighth + 7 of a unit.
-uvec4 unit_halves(uint dtype, PackedUnit unit, uint eighth) {
-    Scales scales = packed_scales(dtype, unit);
+uvec4 unit_halves(uint dtype, PackedUnit unit, Scales scales, uint eighth) {
     f16vec2 scale = f16vec2(scales.scale[eighth / 2]), bias = f16vec2(scales.bias[eighth / 2]);
     // A byte under the bits 0x6400 is the f16 1024 + byte.
     uint offset = has_signed_levels(dtype) ? 128 : 0;

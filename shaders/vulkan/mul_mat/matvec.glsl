@@ -15,10 +15,11 @@
 #include "rope.glsl"
 
 const uint SLICES = THREADS / ROWS;
-const uint MATRICES = GLU == NO_GLU ? 1 : 2;
 
 shared float partial_sums[MATRICES * COLUMNS * THREADS];
-shared float partial_squares[COLUMNS * SUBGROUPS];
+// A column's squares are summed within each subgroup, or the part of one, that staged it.
+const uint SUMMERS = STAGERS < SUBGROUP_SIZE ? STAGERS : SUBGROUP_SIZE;
+shared float partial_squares[THREADS / SUMMERS];
 
 float total(uint matrix, uint column, uint row) {
     vec4 sums = vec4(0);  // four short chains of additions, for the latency
@@ -37,22 +38,24 @@ struct Finish {
 };
 
 Finish prepare_finish(uint batch, uint matrix, uint column, uint row) {
-    uint out_row = batch * COLUMNS + column;
-    Finish finish = Finish(column < COLUMNS && row < p.m, 0, 0, vec2(1, 0));
+    uint out_row = batch * column_count() + column;
+    Finish finish = Finish(column < column_count() && row < p.m, 0, -0.0, vec2(1, 0));
     if (!finish.stores) return finish;
-    uint64_t addend_row = ADDS_PER_EXPERT ? matrix : out_row;
-    if (ADDS) finish.addend = F32s(p.side + 4 * (addend_row * p.addend_pitch + row)).at[0];
+    uint64_t addend_row = adds_per_expert() ? matrix : out_row;
+    if (POSITION_TYPE == ABSENT && p.side != 0) {
+        finish.addend = F32s(p.side + 4 * (addend_row * p.addend_pitch + row)).at[0];
+    }
     if (POSITION_TYPE != ABSENT && row % HEAD_LEN < ROPE_DIMS) {
         int64_t position = load_int(POSITION_TYPE, p.side + column * element_size(POSITION_TYPE));
         uint pair = row % HEAD_LEN / 2;
         float factor = p.factors == 0 ? 1 : F32s(p.factors).at[pair];
         finish.turn = rope_cos_sin(ROPE_FREQUENCIES, pair, position, factor);
     }
-    if (SCATTERS) {
+    if (p.inner_batches == 0 && p.ids != 0) {
         uint64_t id = p.ids + column * p.id_pitch;
-        finish.stores = load_int(ID_TYPE, id) != -1 && load_id(ID_TYPE, id, p.id_limit, out_row);
+        finish.stores = load_int(id_type(), id) != -1 && load_id(id_type(), id, p.id_limit, out_row);
     }
-    finish.target = p.out_rows + (uint64_t(out_row) * p.m + row) * element_size(OUT_TYPE);
+    finish.target = p.out_rows + (uint64_t(out_row) * p.m + row) * element_size(out_type());
     return finish;
 }
 
@@ -61,20 +64,20 @@ void finish_result(Finish finish, uint column, uint row) {
     float norm = 1;
     if (GAIN_TYPE != ABSENT) {
         float squares = 0;
-        [[unroll]] for (uint i = 0; i < SUBGROUPS; i++) squares += partial_squares[column * SUBGROUPS + i];
+        [[unroll]] for (uint i = 0; i < STAGERS / SUMMERS; i++) squares += partial_squares[column * (STAGERS / SUMMERS) + i];
         norm = inversesqrt(squares / p.k + p.eps);
     }
     float value = norm * total(0, column, row);
-    if (GLU != NO_GLU) value = glu(GLU, value, norm * total(MATRICES - 1, column, row));
+    if (MATRICES == 2) value = glu(glu_kind(), value, norm * total(MATRICES - 1, column, row));
     if (POSITION_TYPE != ABSENT && finish.turn != vec2(1, 0)) {
         float partner = norm * total(0, column, row ^ 1);
         value = value * finish.turn.x + (row % 2 == 0 ? -partner : partner) * finish.turn.y;
     }
-    store_float(OUT_TYPE, finish.target, ADDS ? value + finish.addend : value);
+    store_float(out_type(), finish.target, value + finish.addend);
 }
 
 void main() {
-    uint thread = gl_LocalInvocationIndex;
+    uint thread = thread_id();
     uint own_row = ROWS_ARE_NEIGHBOURS ? thread % ROWS : thread / SLICES;
     uint slice = ROWS_ARE_NEIGHBOURS ? thread / ROWS : thread % SLICES;
     uint result = THREADS - 1 - thread;  // the last threads have the least to stage
@@ -83,20 +86,23 @@ void main() {
     // A batch is (outer, inner). Its matrix is `outer`, or the expert that its id names.
     uint group = group_id(), batch = 0, matrix = 0;
     uint64_t x = p.x;
-    if (BATCHED) {
-        uint groups_per_batch = ceil_div(p.m, ROWS * p.tiles);
+    if (p.inner_batches != 0) {
+        uint groups_per_batch = ceil_div(p.m, ROWS * tile_count());
         batch = group / groups_per_batch;
         group %= groups_per_batch;
         uint outer = batch / p.inner_batches, inner = batch % p.inner_batches;
         x += uint64_t(outer) * p.x_outer_pitch + uint64_t(inner) * p.x_inner_pitch;
         matrix = outer;
-        uint64_t id = p.ids + uint64_t(outer) * p.id_pitch + inner * element_size(ID_TYPE);
-        if (ID_TYPE != ABSENT && !load_id(ID_TYPE, id, p.id_limit, matrix)) return;
+        uint64_t id = p.ids + uint64_t(outer) * p.id_pitch + inner * element_size(id_type());
+        if (p.ids != 0 && !load_id(id_type(), id, p.id_limit, matrix)) return;
     }
 
-    float squares[COLUMNS];
-    [[dont_unroll]] for (uint tile = 0; tile < p.tiles; tile++) {
-        uint first_row = (group * p.tiles + tile) * ROWS;
+    // Columns past the last repeat it.
+    uint own_column = thread / STAGERS;
+    Row values = dense_row(FORM(X_TYPE, X_ACCESS, x_form()), x + min(own_column, column_count() - 1) * uint64_t(p.x_pitch), p.k);
+    float squares = 0;
+    [[dont_unroll]] for (uint tile = 0; tile < tile_count(); tile++) {
+        uint first_row = (group * tile_count() + tile) * ROWS;
         if (first_row >= p.m) break;
         uint row = matrix * p.m + min(first_row + own_row, p.m - 1);
         float sums[MATRICES * COLUMNS];
@@ -113,11 +119,7 @@ void main() {
             if (first == 0) finish = prepare_finish(batch, matrix, result / ROWS, first_row + result % ROWS);
             if (first % CHUNK == 0 && (tile == 0 || pieces > CHUNK)) {
                 if (first > 0) barrier();
-                [[unroll]] for (uint column = 0; column < COLUMNS; column++) {
-                    if (first == 0) squares[column] = 0;
-                    Row values = dense_row(X_TYPE, X_ACCESS, x + column * uint64_t(p.x_pitch), p.k);
-                    stage_chunk(values, column, first, min(CHUNK, pieces - first), squares[column]);
-                }
+                stage_chunk(values, own_column, first, min(CHUNK, pieces - first), squares);
                 barrier();
             }
             [[unroll]] for (uint i = 0; i < MATRICES * UNROLL; i++) {
@@ -133,10 +135,9 @@ void main() {
         [[unroll]] for (uint i = 0; i < MATRICES * COLUMNS; i++) {
             partial_sums[i * THREADS + slice * ROWS + own_row] = sums[i];
         }
-        [[unroll]] for (uint column = 0; column < COLUMNS; column++) {
-            if (GAIN_TYPE == ABSENT || tile > 0) continue;
-            float sum = subgroupAdd(squares[column]);
-            if (subgroupElect()) partial_squares[column * SUBGROUPS + gl_SubgroupID] = sum;
+        if (GAIN_TYPE != ABSENT && tile == 0) {
+            [[unroll]] for (uint lane = 1; lane < SUMMERS; lane *= 2) squares += subgroupShuffleXor(squares, lane);
+            if (thread % SUMMERS == 0) partial_squares[thread / SUMMERS] = squares;
         }
         barrier();
         if (finish.stores) finish_result(finish, result / ROWS, result % ROWS);

@@ -10,10 +10,10 @@ const bool ROWS_ARE_NEIGHBOURS = W_ACCESS == PACKED;
 // [column][low or high four][piece], so that neighbouring pieces are in different banks.
 shared vec4 staged[COLUMNS * 2 * CHUNK];
 
-Piece fetch_piece(Row weights, uint piece) { return FETCH_EIGHT(W_TYPE, weights, piece * PIECE_LEN); }
+Piece fetch_piece(Row weights, uint piece) { return FETCH_EIGHT(W_TYPE, W_ACCESS, weights, piece * PIECE_LEN); }
 
 void stage_chunk(Row x, uint column, uint first, uint count, inout float squares) {
-    for (uint piece = gl_LocalInvocationIndex; piece < count; piece += THREADS) {
+    for (uint piece = thread_id() % STAGERS; piece < count; piece += STAGERS) {
         mat2x4 values = load_input(x, (first + piece) * PIECE_LEN, squares);
         staged[2 * column * CHUNK + piece] = values[0];
         staged[(2 * column + 1) * CHUNK + piece] = values[1];

@@ -15,7 +15,7 @@ const bool ROWS_ARE_NEIGHBOURS = W_ACCESS == PACKED;
 shared ivec4 staged_codes[COLUMNS * CHUNK * 2];
 shared vec2 staged_scales[COLUMNS * CHUNK * 2];
 
-Piece fetch_piece(Row weights, uint piece) { return fetch_unit(weights, piece); }
+Piece fetch_piece(Row weights, uint piece) { return FETCH_UNIT(W_ACCESS, weights, piece); }
 
 // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low byte.
 int round_to_bytes(vec4 values, float factor) {
@@ -24,7 +24,7 @@ int round_to_bytes(vec4 values, float factor) {
 }
 
 void stage_chunk(Row x, uint column, uint first, uint count, inout float squares) {
-    for (uint part = gl_LocalInvocationIndex; part < 2 * count; part += THREADS) {
+    for (uint part = thread_id() % STAGERS; part < 2 * count; part += STAGERS) {
         uint index = first * UNIT + 16 * part;
         mat2x4 low = load_input(x, index, squares), high = load_input(x, index + 8, squares);
         uint bits = max(largest_magnitude(low), largest_magnitude(high));

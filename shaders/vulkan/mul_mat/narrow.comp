@@ -4,7 +4,7 @@
 #extension GL_GOOGLE_include_directive : require
 #include "mul_mat/tile.glsl"
 
-layout(constant_id = 6) const uint X_TYPE = F32;
+layout(constant_id = 4) const uint X_TYPE = F32;
 
 const uint AT_ONCE = 8;
 

@@ -12,7 +12,7 @@ void main() {
     uint groups_per_row = ceil_div(p.len / 8, THREADS), slot = group_id() / groups_per_row, id;
     uint index = 8 * (group_id() % groups_per_row * THREADS + gl_LocalInvocationIndex);
     if (index >= p.len || !load_id(ID_TYPE, p.ids + uint64_t(slot) * p.id_step, p.rows, id)) return;
-    Eight values = fetch_decoded(row_of(DTYPE, PACKED, p.table, p.band_bytes, id, p.len, 0), index);
+    Eight values = fetch_packed(row_of(DTYPE, PACKED, p.table, p.band_bytes, id, p.len, 0), index);
     U32x4s target = U32x4s(p.out_rows + 4 * (uint64_t(slot) * p.len + index));
     target.at[0] = values.low;
     target.at[1] = values.high;

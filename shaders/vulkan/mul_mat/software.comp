@@ -1,12 +1,13 @@
 // The product for a driver that runs on the processor. There a subgroup is one vector register,
-// a load is a loop over its lanes, shared memory is no faster than any other, and a barrier is a switch of
-// context. So a workgroup is one subgroup with the whole tile in registers, its lanes along K.
+// a load is a loop over its lanes, shared memory is no faster than any other, and a barrier is a
+// switch of context. So a workgroup is one subgroup with the whole tile in registers, its lanes
+// along K.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 #include "mul_mat/tile.glsl"
 
-layout(constant_id = 6) const uint X_TYPE = F32;
-layout(constant_id = 7) const uint X_ACCESS = VECTORS;
+layout(constant_id = 4) const uint X_TYPE = F32;
+layout(constant_id = 5) const uint X_ACCESS = VECTORS;
 
 // As `load_floats`. A load takes its time for each component, so these are of 64 bits.
 mat2x4 load_wide(Row row, uint index) {
@@ -26,10 +27,11 @@ void main() {
     [[dont_unroll]] for (uint k = tile.first_k + 8 * lane; k < tile.end_k; k += 8 * THREADS) {
         mat2x4 x[TILE_N];
         [[unroll]] for (uint j = 0; j < TILE_N; j++) {
-            x[j] = load_wide(Row(X_TYPE, X_ACCESS, tile.x + x_offset(result_row(j)), 0, p.k, p.x_step), k);
+            x[j] = load_wide(Row(FORM(X_TYPE, X_ACCESS, p.x_form), tile.x + x_offset(result_row(j)), 0, p.k, p.x_step), k);
         }
         [[unroll]] for (uint i = 0; i < TILE_M; i++) {
-            mat2x4 w = IS_FLOAT(W_TYPE) ? load_wide(w_row(i), k) : widen(W_TYPE, W_ACCESS, fetch_decoded(w_row(i), k));
+            Row row = w_row(i);
+            mat2x4 w = IS_FLOAT(W_TYPE) ? load_wide(row, k) : widen(W_TYPE, W_ACCESS, FETCH_EIGHT(W_TYPE, W_ACCESS, row, k));
             [[unroll]] for (uint j = 0; j < TILE_N; j++) sums[j * TILE_M + i] = add_dot(sums[j * TILE_M + i], w, x[j]);
         }
     }

@@ -19,7 +19,7 @@ struct Axis { uint64_t pitch, extent; };
 
 PARAMS {
     uint64_t x, other, staged;  // `other` is the gain, or `up` with the strides of x
-    uint k, step, staged_pitch, rank;
+    uint k, step, staged_pitch, rank, x_form;
     float eps;
     Axis axes[7];  // the innermost first
 } p;
@@ -29,7 +29,7 @@ shared float subgroup_squares[SUBGROUPS];
 
 mat2x4 load_values(uint64_t offset, uint index, inout float squares) {
     if (index >= p.k) return mat2x4(0);
-    mat2x4 values = load_floats(Row(X_TYPE, X_ACCESS, p.x + offset, 0, p.k, p.step), index);
+    mat2x4 values = load_floats(Row(FORM(X_TYPE, X_ACCESS, p.x_form), p.x + offset, 0, p.k, p.step), index);
     if (GAIN_TYPE != ABSENT) {
         squares = add_dot(squares, values, values);
         return matrixCompMult(values, load_floats(dense_row(GAIN_TYPE, VECTORS, p.other, p.k), index));

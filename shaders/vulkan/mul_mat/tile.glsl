@@ -3,7 +3,7 @@
 //     out[n][m] = sum over k of x[n][k] * w[m][k]
 //
 // A workgroup computes TILE_N x TILE_M results of one batch, over one split of K. Tiles that share
-// rows of w are neighbours, so that w crosses the memory bus once. With EXPERTS, a tile's rows of
+// rows of w are neighbours, so that w crosses the memory bus once. With experts, a tile's rows of
 // x are those that sort_experts.comp listed for it.
 #include "operand.glsl"
 
@@ -11,8 +11,6 @@ layout(constant_id = 0) const uint W_TYPE = F16;
 layout(constant_id = 1) const uint W_ACCESS = VECTORS;
 layout(constant_id = 2) const uint TILE_M = 64;
 layout(constant_id = 3) const uint TILE_N = 64;
-layout(constant_id = 4) const bool EXPERTS = false;
-layout(constant_id = 5) const bool ADDS = false;
 
 // Pitches and steps are in bytes, but for the addend's.
 struct BatchAxis { uint64_t w_pitch, x_pitch; uint extent, ratio; };
@@ -20,14 +18,17 @@ struct BatchAxis { uint64_t w_pitch, x_pitch; uint extent, ratio; };
 PARAMS {
     uint64_t w, x, out_rows, addend, expert_tiles, slots;
     uint m, n, k, w_pitch, w_step, x_pitch, x_step, addend_pitch;
-    uint n_tiles, batches, split_len, batch_rank, addend_expert_pitch;
-    // The innermost first. With EXPERTS, the first has the pitches of an expert and of a token,
+    uint n_tiles, batches, split_len, batch_rank, addend_expert_pitch, x_form;
+    // The innermost first. With experts, the first has the pitches of an expert and of a token,
     // and the experts for each token.
     BatchAxis batch_axes[6];
 #ifdef MORE_PARAMS
     MORE_PARAMS
 #endif
 } p;
+
+bool has_experts() { return p.slots != 0; }
+bool has_addend() { return p.addend != 0; }
 
 struct Tile {
     uint64_t w, x, out_rows, addend;  // of the batch
@@ -48,7 +49,7 @@ bool find_tile() {
     tile.first_m = m_tile * TILE_M;
     tile.first_k = split * p.split_len;
     tile.end_k = min(p.k, tile.first_k + p.split_len);
-    if (EXPERTS) {
+    if (has_experts()) {
         uvec4 entry = U32x4s(p.expert_tiles).at[n_tile];
         tile.w += entry.x * p.batch_axes[0].w_pitch;
         tile.addend += 4 * uint64_t(entry.x) * p.addend_expert_pitch;
@@ -70,12 +71,12 @@ bool find_tile() {
 // The row of the result for a row of the tile. Rows outside the result repeat the last.
 uint result_row(uint row) {
     uint index = tile.first_n + min(row, tile.rows - 1);
-    return EXPERTS ? U32s(p.slots).at[index] : index;
+    return has_experts() ? U32s(p.slots).at[index] : index;
 }
 
 // The bytes from `tile.x` to the row of x that gives row `result` of the result.
 uint64_t x_offset(uint result) {
-    if (!EXPERTS) return uint64_t(result) * p.x_pitch;
+    if (!has_experts()) return uint64_t(result) * p.x_pitch;
     uint used = p.batch_axes[0].extent;
     return result / used * p.batch_axes[0].x_pitch + uint64_t(result % used) * p.x_pitch;
 }
@@ -87,6 +88,6 @@ Row w_row(uint row) {
 
 void store_result(uint result, uint m, float value) {
     if (m >= p.m) return;
-    if (ADDS) value += F32s(tile.addend + 4 * (uint64_t(result) * p.addend_pitch + m)).at[0];
+    if (has_addend()) value += F32s(tile.addend + 4 * (uint64_t(result) * p.addend_pitch + m)).at[0];
     F32s(tile.out_rows + 4 * (uint64_t(result) * p.m + m)).at[0] = value;
 }

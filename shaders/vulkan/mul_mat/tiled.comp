@@ -13,12 +13,10 @@
 // What the index along an operand's stored rows is.
 const uint ALONG_K = 0, ACROSS_K = 1, PATCHES = 2;
 
-layout(constant_id = 6) const uint X_TYPE = F32;
-layout(constant_id = 7) const uint X_ACCESS = VECTORS;
-layout(constant_id = 8) const uint W_ORDER = ALONG_K;
-layout(constant_id = 9) const uint X_ORDER = ALONG_K;
-layout(constant_id = 10) const uint OWN_M = 4;
-layout(constant_id = 11) const uint OWN_N = 4;
+layout(constant_id = 4) const uint W_ORDER = ALONG_K;
+layout(constant_id = 5) const uint X_ORDER = ALONG_K;
+layout(constant_id = 6) const uint OWN_M = 4;
+layout(constant_id = 7) const uint OWN_N = 4;
 
 const uint LANES_M = TILE_M / OWN_M, LANES_N = TILE_N / OWN_N;
 const uint STEP = UNIT;
@@ -64,14 +62,15 @@ void stage_w(uint k) {
             Row row = row_of(W_TYPE, W_ACCESS, tile.w, p.w_pitch, k + i % STEP, p.m, p.w_step);
             uint m = tile.first_m + i / STEP * 8;
             bool inside = k + i % STEP < tile.end_k && m < p.m;
-            mat2x4 values = inside ? widen(W_TYPE, W_ACCESS, FETCH_EIGHT(W_TYPE, row, m)) : mat2x4(0);
+            mat2x4 values = inside ? widen(W_TYPE, W_ACCESS, FETCH_EIGHT(W_TYPE, W_ACCESS, row, m)) : mat2x4(0);
             stage_across(values, i / STEP * 8, i % STEP);
         }
     } else if (IS_FLOAT(W_TYPE)) {
         for (uint i = thread; i < TILE_M * 4; i += THREADS) stage_along(w_row(i / 4), i / 4, k, i % 4);
     } else {
         for (uint line = thread; line < TILE_M; line += THREADS) {
-            PackedUnit unit = fetch_unit(w_row(line), k / UNIT);
+            Row row = w_row(line);
+            PackedUnit unit = FETCH_UNIT(W_ACCESS, row, k / UNIT);
             Scales scales = packed_scales(W_TYPE, unit);
             [[unroll]] for (uint word = 0; word < 8; word++) {
                 staged[line * PITCH + word] = word_values(W_TYPE, packed_codes(W_TYPE, unit, word), scales, word);
@@ -83,12 +82,12 @@ void stage_w(uint k) {
 void stage_x(uint k) {
     for (uint i = gl_LocalInvocationIndex; i < TILE_N * 4; i += THREADS) {
         if (X_ORDER == ACROSS_K) {
-            Row row = row_of(X_TYPE, X_ACCESS, tile.x, p.x_pitch, k + i % STEP, p.n, p.x_step);
+            Row row = row_of(FORM(ANY, STRIDED, p.x_form), tile.x, p.x_pitch, k + i % STEP, p.n, p.x_step);
             uint n = tile.first_n + i / STEP * 8;
             bool inside = k + i % STEP < tile.end_k && n < p.n;
             stage_across(inside ? load_floats(row, n) : mat2x4(0), TILE_M + i / STEP * 8, i % STEP);
         } else {
-            Row row = Row(X_TYPE, X_ACCESS, tile.x + x_offset(result_row(i / 4)), 0, p.k, p.x_step);
+            Row row = Row(FORM(ANY, STRIDED, p.x_form), tile.x + x_offset(result_row(i / 4)), 0, p.k, p.x_step);
             stage_along(row, TILE_M + i / 4, k, i % 4);
         }
     }

@@ -13,17 +13,15 @@ layout(constant_id = 1) const uint QUADS = 4;
 layout(constant_id = 2) const bool ALIGNED = false;  // the rows of q and of k
 layout(constant_id = 3) const uint Q = F32;
 layout(constant_id = 4) const uint K = F32;
-layout(constant_id = 5) const uint V = F32;
-layout(constant_id = 6) const uint G = F32;
-layout(constant_id = 7) const uint BETA = F32;
-layout(constant_id = 8) const uint SLOTS = ABSENT;
-layout(constant_id = 9) const uint LENGTHS = ABSENT;
+layout(constant_id = 5) const uint OTHERS = F32;  // v, g and beta; or ANY
 
-struct Input { uint64_t address, token_stride, head_stride; uint stride, unused; };
+struct Input { uint64_t address, token_stride, head_stride; uint stride, dtype; };
+struct Indices { uint64_t address; uint stride, dtype; };
 
 PARAMS {
     Input q, k, v, g, beta;
-    uint64_t slots, slot_stride, lengths, length_stride, state, y, slot_count;
+    Indices slots, lengths;
+    uint64_t state, y, slot_count;
     uint run_len, heads, width, v_width;
     uint first_token, end_token;  // of each run, for this dispatch
     float scale;
@@ -55,9 +53,9 @@ void load_next(uint64_t index) {
         next_q[quad] = load_shard(Q, row_in(p.q, index), quad);
         next_k[quad] = load_shard(K, row_in(p.k, index), quad);
     }
-    next_v = load_float(V, address_in(row_in(p.v, index), column));
-    next_g = load_float(G, row_in(p.g, index).start);
-    next_beta = load_float(BETA, row_in(p.beta, index).start);
+    next_v = load_float(EITHER(OTHERS, p.v.dtype), address_in(row_in(p.v, index), column));
+    next_g = load_float(EITHER(OTHERS, p.g.dtype), row_in(p.g, index).start);
+    next_beta = load_float(EITHER(OTHERS, p.beta.dtype), row_in(p.beta, index).start);
 }
 
 float column_dot(vec4 state[QUADS], vec4 vector[QUADS]) {
@@ -68,11 +66,14 @@ float column_dot(vec4 state[QUADS], vec4 vector[QUADS]) {
     return sum;
 }
 
+int64_t load_index(Indices indices, uint run, uint if_absent) {
+    if (indices.address == 0) return int64_t(if_absent);
+    return load_int(indices.dtype, indices.address + uint64_t(run) * indices.stride);
+}
+
 // The slot of a run, and how many of its tokens count.
 uint find_run(uint run, out uint64_t slot) {
-    int64_t id = SLOTS == ABSENT ? 0 : load_int(SLOTS, p.slots + run * p.slot_stride);
-    int64_t count = int64_t(p.run_len);
-    if (LENGTHS != ABSENT) count = load_int(LENGTHS, p.lengths + run * p.length_stride);
+    int64_t id = load_index(p.slots, run, 0), count = load_index(p.lengths, run, p.run_len);
     slot = uint64_t(id);
     bool is_bad = (slot >= p.slot_count && id != -1) || uint64_t(count) > p.run_len;
     if (is_bad) report_bad_index();

@@ -219,7 +219,8 @@ impl Adapter {
                 coopmat: None,
                 coopmat2: false,
             },
-            max_buffer_bytes: core11.max_memory_allocation_size.min(core13.max_buffer_size),
+            max_buffer_bytes: quirks::largest_allocation(core12.driver_id, &core11)
+                .min(core13.max_buffer_size),
             host_import: quirks::host_import(
                 core12.driver_id,
                 import.min_imported_host_pointer_alignment as usize,

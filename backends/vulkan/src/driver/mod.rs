@@ -11,6 +11,7 @@ pub mod pipeline;
 pub mod queue;
 pub mod quirks;
 pub mod reads;
+mod store;
 
 use ash::prelude::VkResult;
 use ash::vk;

@@ -1,12 +1,11 @@
 //! Compute pipelines: made on first need, in parallel, and cached on disk.
 
 use std::collections::{HashMap, HashSet};
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::hash::{Hash, Hasher};
+use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
-use std::{fs, io};
 
 use ash::vk;
 use opdock_sdk::Result;
@@ -16,6 +15,7 @@ use rayon::prelude::*;
 use super::During;
 use super::float_controls::with_modes;
 use super::gpu::Gpu;
+use super::store::Store;
 
 /// Every device has this many bytes of push constants.
 pub const PUSH_BYTES: usize = 128;
@@ -54,23 +54,16 @@ pub struct Pipelines {
     gpu: Arc<Gpu>,
     pub(super) set_layout: vk::DescriptorSetLayout,
     pub(super) layout: vk::PipelineLayout,
-    cache: vk::PipelineCache,
-    cache_file: Option<PathBuf>,
+    store: Option<Store>,
+    has_saved: AtomicBool,
     made: HashMap<Program, vk::Pipeline>,
 }
 
 impl Pipelines {
     pub fn new(gpu: &Arc<Gpu>, cache_folder: Option<&Path>) -> Result<Self> {
-        let device = &gpu.adapter.properties;
-        let name = format!(
-            "{:04x}-{:032x}.pipelines",
-            device.device_id,
-            u128::from_be_bytes(device.pipeline_cache_uuid)
-        );
-        let cache_file = cache_folder.map(|folder| folder.join(name));
-        let saved = cache_file.as_deref().and_then(read_cache).unwrap_or_default();
-        let (set_layout, layout, cache, made) = Default::default();
-        let mut this = Self { gpu: gpu.clone(), set_layout, layout, cache, cache_file, made };
+        let (store, (set_layout, layout, has_saved, made)) =
+            (cache_folder.map(Store::new), Default::default());
+        let mut this = Self { gpu: gpu.clone(), set_layout, layout, store, has_saved, made };
 
         let bindings = [vk::DescriptorSetLayoutBinding::default()
             .descriptor_type(vk::DescriptorType::UNIFORM_BUFFER_DYNAMIC)
@@ -79,7 +72,7 @@ impl Pipelines {
         let pushed = [vk::PushConstantRange::default()
             .stage_flags(vk::ShaderStageFlags::COMPUTE)
             .size(PUSH_BYTES as u32)];
-        // SAFETY: each description borrows live values, and `saved` is what this driver wrote.
+        // SAFETY: each description borrows live values.
         unsafe {
             let info = vk::DescriptorSetLayoutCreateInfo::default().bindings(&bindings);
             this.set_layout =
@@ -89,8 +82,6 @@ impl Pipelines {
                 .set_layouts(&sets)
                 .push_constant_ranges(&pushed);
             this.layout = gpu.raw.create_pipeline_layout(&info, None).during("making a layout")?;
-            let info = vk::PipelineCacheCreateInfo::default().initial_data(&saved);
-            this.cache = gpu.raw.create_pipeline_cache(&info, None).during("reading its cache")?;
         }
         Ok(this)
     }
@@ -103,8 +94,9 @@ impl Pipelines {
     ) -> Result<()> {
         let missing: HashSet<_> =
             programs.into_iter().filter(|p| !self.made.contains_key(p)).collect();
-        let make =
-            |program: &Program| Ok((program.clone(), poll().and_then(|()| self.compile(program))?));
+        let make = |program: &Program| {
+            Ok((program.clone(), poll().and_then(|()| self.restore_or_compile(program))?))
+        };
         let results: Vec<Result<_>> = missing.into_par_iter().map(make).collect();
         self.made.extend(results.iter().flatten().cloned());
         results.into_iter().try_for_each(|result| result.map(drop))
@@ -115,10 +107,44 @@ impl Pipelines {
         self.made[program]
     }
 
-    fn compile(&self, program: &Program) -> Result<vk::Pipeline> {
+    /// Makes one pipeline by way of a driver's cache of its own, which the store fills and keeps.
+    fn restore_or_compile(&self, program: &Program) -> Result<vk::Pipeline> {
+        let (device, facts) = (&self.gpu.raw, &self.gpu.adapter.properties);
+        let key = (facts.device_id, facts.pipeline_cache_uuid, program, program.shader.spirv);
+        let saved = self.store.as_ref().and_then(|store| store.load(key)).unwrap_or_default();
+        let start = Instant::now();
+        let info = vk::PipelineCacheCreateInfo::default().initial_data(&saved);
+        // SAFETY: `saved` is empty, or what this driver wrote.
+        let cache =
+            unsafe { device.create_pipeline_cache(&info, None) }.during("reading its cache")?;
+        let pipeline = self.compile(program, cache);
+        // SAFETY: the cache is ours alone, and a pipeline does not need it.
+        let data = unsafe {
+            let data = device.get_pipeline_cache_data(cache);
+            device.destroy_pipeline_cache(cache, None);
+            data.unwrap_or_default()
+        };
+        let is_new = data.len() > saved.len();
+        tracing::debug!(
+            "{} {} in {:.1} ms: {} threads, {:?}",
+            if is_new { "compiled" } else { "restored" },
+            program.shader.name,
+            start.elapsed().as_secs_f64() * 1e3,
+            program.threads,
+            program.constants
+        );
+        if let Some(store) = self.store.as_ref().filter(|_| is_new && pipeline.is_ok()) {
+            match store.save(key, &data) {
+                Ok(()) => self.has_saved.store(true, Ordering::Relaxed),
+                Err(error) => tracing::debug!("a pipeline was not saved: {error}"),
+            }
+        }
+        pipeline
+    }
+
+    fn compile(&self, program: &Program, cache: vk::PipelineCache) -> Result<vk::Pipeline> {
         let (device, adapter) = (&self.gpu.raw, &self.gpu.adapter);
         let doing = format!("compiling {}", program.shader.name);
-        let start = Instant::now();
         let code = with_modes(program.shader.spirv, &adapter.float_modes);
         // SAFETY: the code is glslang's, with modes that the device supports.
         let module = unsafe {
@@ -152,65 +178,28 @@ impl Pipelines {
             stage = stage.push_next(&mut pinned);
         }
         let info = vk::ComputePipelineCreateInfo::default().stage(stage).layout(self.layout);
-        // SAFETY: `info` borrows live values; the driver locks the cache; a pipeline does not need
-        // its module.
+        // SAFETY: `info` borrows live values, and a pipeline does not need its module.
         let made = unsafe {
-            let made = device.create_compute_pipelines(self.cache, &[info], None);
+            let made = device.create_compute_pipelines(cache, &[info], None);
             device.destroy_shader_module(module, None);
             made
         };
-        tracing::debug!("{doing} {:?} took {:.0?}", program.constants, start.elapsed());
         made.map(|pipelines| pipelines[0]).map_err(|(_, status)| status).during(&doing)
     }
-
-    fn save(&self, path: &Path) -> io::Result<()> {
-        // SAFETY: the cache is alive.
-        let data = unsafe { self.gpu.raw.get_pipeline_cache_data(self.cache) }
-            .map_err(io::Error::other)?;
-        if data.len() > MAX_CACHE_BYTES {
-            return fs::remove_file(path);
-        }
-        if fs::metadata(path).is_ok_and(|old| old.len() == 8 + data.len() as u64) {
-            return Ok(());
-        }
-        let folder = path.parent().unwrap_or(path);
-        fs::create_dir_all(folder)?;
-        let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        file.write_all(&checksum(&data))?;
-        file.write_all(&data)?;
-        file.persist(path).map(drop).map_err(|failure| failure.error)
-    }
-}
-
-/// A cache that has grown past this, with the shaders of old versions perhaps, starts afresh.
-const MAX_CACHE_BYTES: usize = 64 << 20;
-
-/// Drivers trust a cache's contents, so the file starts with a hash of the rest.
-fn checksum(data: &[u8]) -> [u8; 8] {
-    let mut hasher = DefaultHasher::new();
-    hasher.write(data);
-    hasher.finish().to_le_bytes()
-}
-
-fn read_cache(path: &Path) -> Option<Vec<u8>> {
-    let file = fs::read(path).ok()?;
-    let (sum, data) = file.split_first_chunk()?;
-    (*sum == checksum(data)).then(|| data.to_vec())
 }
 
 impl Drop for Pipelines {
     fn drop(&mut self) {
-        if let Some(path) = self.cache_file.as_deref().filter(|_| !self.made.is_empty())
-            && let Err(error) = self.save(path)
+        if let Some(store) = self.store.as_ref().filter(|_| self.has_saved.load(Ordering::Relaxed))
+            && let Err(error) = store.prune()
         {
-            tracing::debug!("the pipeline cache {} was not saved: {error}", path.display());
+            tracing::debug!("old pipelines were not removed: {error}");
         }
         self.gpu.wait_before_drop();
         let device = &self.gpu.raw;
         // SAFETY: no work is running. Destroying a null handle does nothing.
         unsafe {
             self.made.values().for_each(|&pipeline| device.destroy_pipeline(pipeline, None));
-            device.destroy_pipeline_cache(self.cache, None);
             device.destroy_pipeline_layout(self.layout, None);
             device.destroy_descriptor_set_layout(self.set_layout, None);
         }

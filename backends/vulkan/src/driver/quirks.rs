@@ -28,6 +28,20 @@ pub fn has_fast_matrices(
     }
 }
 
+/// The most bytes to ask for at once.
+///
+/// Vulkan says only that an allocation past `maxMemoryAllocationSize` may fail. NVIDIA's driver
+/// states 4 GiB, and grants more.
+pub fn largest_allocation(
+    driver: vk::DriverId,
+    core11: &vk::PhysicalDeviceVulkan11Properties,
+) -> u64 {
+    match driver {
+        vk::DriverId::NVIDIA_PROPRIETARY => u64::MAX,
+        _ => core11.max_memory_allocation_size,
+    }
+}
+
 /// The terms on which a driver that offers VK_EXT_external_memory_host really imports.
 ///
 /// NVIDIA's refuses file mappings. MoltenVK's imports are reported to fail or to copy.

@@ -5,8 +5,14 @@ use opdock_shaders as shaders;
 
 use super::walk::{Operand, WIDEST, Walk, code_of};
 use crate::dispatch::{Kernel, Selection};
+use crate::driver::adapter::Caps;
 
-pub fn unary(f: Unary, x: &Tensor, out: &Tensor) -> Selection {
+/// The loads that a thread of a long unary op starts before it computes.
+const LONG_STEPS: usize = 2;
+/// With fewer threads than this for each core, sharing the work out matters more.
+const FILLING_THREADS: usize = 2048;
+
+pub fn unary(f: Unary, x: &Tensor, out: &Tensor, caps: &Caps) -> Selection {
     use Unary::*;
     // In the order of map.comp's numbers.
     #[rustfmt::skip]
@@ -20,20 +26,28 @@ pub fn unary(f: Unary, x: &Tensor, out: &Tensor) -> Selection {
         Scale { scale, bias } => (PLAIN.len() + 2, [scale, bias]),
         _ => (number_among(&PLAIN, f)?, [0.0; 2]),
     };
-    Ok(map(function, attrs, x, None, out))
+    let is_long = x.bytes() >= WIDEST * LONG_STEPS * FILLING_THREADS * caps.cores;
+    Ok(map(function, attrs, x, None, out, is_long))
 }
 
 pub fn binary(f: Binary, a: &Tensor, b: &Tensor, out: &Tensor) -> Selection {
     use Binary::*;
     const ALL: [Binary; 9] = [Add, Sub, Mul, Div, Maximum, Swiglu, Geglu, Reglu, SiluBack];
-    Ok(map(number_among(&ALL, f)?, [0.0; 2], a, Some(b), out))
+    Ok(map(number_among(&ALL, f)?, [0.0; 2], a, Some(b), out, false))
 }
 
 fn number_among<F: PartialEq>(functions: &[F], f: F) -> Result<usize, Refusal> {
     functions.iter().position(|known| *known == f).ok_or(Refusal::NoKernel)
 }
 
-fn map(function: usize, attrs: [f32; 2], a: &Tensor, b: Option<&Tensor>, out: &Tensor) -> Kernel {
+fn map(
+    function: usize,
+    attrs: [f32; 2],
+    a: &Tensor,
+    b: Option<&Tensor>,
+    out: &Tensor,
+    is_long: bool,
+) -> Kernel {
     let operands = [Some(a), b, Some(out)].map(|tensor| Operand::broadcast(tensor, &out.shape));
     let walk = Walk::new(&out.shape, operands);
     let [a_stride, b_stride, _] = walk.first_strides();
@@ -46,7 +60,12 @@ fn map(function: usize, attrs: [f32; 2], a: &Tensor, b: Option<&Tensor>, out: &T
     for (walk, width) in walk.by_widths(WIDEST / size.max(b_size), sizes) {
         for part in walk.boxes() {
             let constants = [function as u32, a.dtype.code(), code_of(b), width as u32];
-            let dispatch = part.dispatch(&shaders::ELEMENTWISE_MAP).constants(constants);
+            let steps = if is_long && width > 1 && part.is_flat() { LONG_STEPS } else { 1 };
+            let mut dispatch = part
+                .dispatch(&shaders::ELEMENTWISE_MAP)
+                .constants(constants)
+                .constants([steps as u32]);
+            dispatch.groups = dispatch.groups.div_ceil(steps);
             kernel.push(dispatch.float(attrs[0]).float(attrs[1]).uints(repeats.map(usize::from)));
         }
     }

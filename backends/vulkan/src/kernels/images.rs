@@ -1,4 +1,4 @@
-//! `im2col` and its transpose, `pool_2d` and `upscale`.
+//! `im2col` and `pool_2d` with their gradients, and `upscale`.
 
 use opdock_sdk::ops::{PoolMode, UpscaleMode};
 use opdock_sdk::{Refusal, Tensor};
@@ -70,6 +70,26 @@ pub fn pool_2d(x: &Tensor, mode: PoolMode, window: Window, out: &Tensor, caps: &
     Ok(over_images(&shaders::IMAGES_POOL, x, out, &threads, window)?
         .constants([(mode == PoolMode::Avg).into(), lanes as u32])
         .operations(out.len() * area(window))
+        .into())
+}
+
+pub fn pool_2d_back(
+    [grad, x]: [&Tensor; 2],
+    mode: PoolMode,
+    window: Window,
+    out: &Tensor,
+    caps: &Caps,
+) -> Selection {
+    let [[height, width], [down, across], ..] = window;
+    let windows = (height.div_ceil(down) + 1) * (width.div_ceil(across) + 1);
+    let turns = windows * if mode == PoolMode::Max { (height + 1) * (width + 1) } else { 1 };
+    admit_loop(turns, caps)?;
+    Ok(over_images(&shaders::IMAGES_POOL_BACK, x, out, &out.shape, window)?
+        .constants([(mode == PoolMode::Avg).into(), grad.dtype.code()])
+        .operations(out.len() * turns)
+        .read(grad)
+        .sizes(grad.strides.iter().rev().copied())
+        .uints([grad.shape[3], grad.shape[2]])
         .into())
 }
 

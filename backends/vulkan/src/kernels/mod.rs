@@ -13,4 +13,5 @@ pub mod rope;
 pub mod routing;
 pub mod rows;
 pub mod sort;
+pub mod training;
 pub mod walk;

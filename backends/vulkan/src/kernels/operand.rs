@@ -1,11 +1,19 @@
 //! How shaders/vulkan/include/operand.glsl reads the rows of a tensor.
 
-use opdock_sdk::{Refusal, Tensor};
+use opdock_sdk::{DType, Refusal, Tensor};
 
 use crate::pack;
 
 /// The dtype code of an optional tensor that is left out.
 const ABSENT: u32 = 255;
+
+/// In place of a dtype's code among the constants: a parameter gives it.
+pub const ANY: u32 = 254;
+
+/// The constants of an operand whose dtype and access are in its [form](Operand::form).
+pub const ANY_FORM: [u32; 2] = [ANY, Access::Strided as u32];
+pub const F32_VECTORS: [u32; 2] = [DType::F32.code(), Access::Vectors as u32];
+pub const F16_VECTORS: [u32; 2] = [DType::F16.code(), Access::Vectors as u32];
 
 pub fn dtype_code(tensor: Option<&Tensor>) -> u32 {
     tensor.map_or(ABSENT, |tensor| tensor.dtype.code())
@@ -55,6 +63,16 @@ impl<'a> Operand<'a> {
     /// The dtype and the access, as specialisation constants.
     pub fn constants(&self) -> [u32; 2] {
         [self.tensor.dtype.code(), self.access as u32]
+    }
+
+    /// The same for activations. All but the usual kind share one slower pipeline.
+    pub fn activation_constants(&self) -> [u32; 2] {
+        if self.constants() == F32_VECTORS { F32_VECTORS } else { ANY_FORM }
+    }
+
+    /// The dtype and the access, as a parameter.
+    pub fn form(&self) -> usize {
+        self.tensor.dtype.code() as usize + 64 * usize::from(self.access == Access::Vectors)
     }
 
     /// The bytes between rows, or between bands if it is packed.

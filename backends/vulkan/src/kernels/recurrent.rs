@@ -1,9 +1,10 @@
 //! `gated_delta_net` and `ssm_conv`.
 
-use opdock_sdk::{Refusal, Tensor};
+use opdock_sdk::{DType, Refusal, Tensor};
 use opdock_shaders as shaders;
 
-use super::walk::{Operand, Walk, code_of};
+use super::operand::ANY;
+use super::walk::{Operand, Walk};
 use crate::dispatch::{Dispatch, Selection};
 use crate::driver::adapter::Caps;
 use crate::driver::quirks::admit_loop;
@@ -33,19 +34,23 @@ pub fn gated_delta_net(
     }
     let aligned = [q, k].iter().all(|&t| Operand::from(t).has_aligned_quads(t.dtype, width));
     let groups = runs * heads * v_width.div_ceil(Dispatch::THREADS / shards);
+    let are_f32 = inputs[2..].iter().all(|input| input.dtype == DType::F32);
+    let others = if are_f32 { DType::F32.code() } else { ANY };
 
     let mut dispatch = Dispatch::new(&shaders::RECURRENT_GATED_DELTA_NET, groups)
         .constants([shards as u32, quads as u32, aligned.into()])
-        .constants(inputs.map(|input| input.dtype.code()))
-        .constants([slots, lengths].map(code_of))
+        .constants([q.dtype.code(), k.dtype.code(), others])
         .operations(8 * runs * run_len.min(TOKENS_AT_ONCE) * heads * width * v_width);
     for input in inputs {
         let stride = input.strides.get(2).copied().unwrap_or(0);
-        dispatch =
-            dispatch.read(input).sizes([input.strides[0], input.strides[1]]).uints([stride, 0]);
+        dispatch = dispatch
+            .read(input)
+            .sizes([input.strides[0], input.strides[1]])
+            .uints([stride, input.dtype.code() as usize]);
     }
     for indices in [slots, lengths] {
-        dispatch = dispatch.read_optional(indices).size(indices.map_or(0, |t| t.strides[0]));
+        let fields = indices.map_or([0; 2], |t| [t.strides[0], t.dtype.code() as usize]);
+        dispatch = dispatch.read_optional(indices).uints(fields);
     }
     let dispatch = dispatch.write(state).write(out).size(slot_count);
     let dispatch = dispatch.uints([run_len, heads, width, v_width]);

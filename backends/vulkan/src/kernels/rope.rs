@@ -54,9 +54,12 @@ pub fn select(nodes: &[&Node], caps: &Caps) -> Selection {
         [rope, ref rest @ ..] => (None, rope, rest.first()),
         [] => return Err(Refusal::NoKernel),
     };
-    let Op::Rope { x, positions, factors, base, pairs, dims, freq_scale } = rope.op()? else {
+    let (Op::Rope { x, positions, factors, base, pairs, dims, freq_scale }
+    | Op::RopeBack { grad: x, positions, factors, base, pairs, dims, freq_scale }) = rope.op()?
+    else {
         return Err(Refusal::NoKernel);
     };
+    let freq_scale = if rope.op == "rope_back" { -freq_scale } else { freq_scale };
     let norm = norm.map(|nodes| head_norm(nodes, x)).transpose()?;
     let ids = store.map(|node| cache_rows(node, rope.output())).transpose()?;
     let last = store.unwrap_or(&rope);

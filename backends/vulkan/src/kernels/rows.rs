@@ -1,6 +1,6 @@
 //! Reductions, norms, `soft_max` and `cumsum`: the kernels on the skeleton of rows.glsl.
 
-use opdock_sdk::{DType, Matcher, Node, Op, Refusal, Tensor};
+use opdock_sdk::{DType, Matcher, Node, Op, Refusal, Tensor, TensorType};
 use opdock_shaders::{self as shaders, Shader};
 
 use super::movement::copy;
@@ -56,27 +56,38 @@ fn team_and_part_len(rows: usize, len: usize, caps: &Caps) -> (usize, usize) {
 }
 
 /// A shader's work on every row of x.
-struct Job<'a> {
-    shader: &'static Shader,
-    kind: u32,
-    attr: f32,
-    dtype: DType,
-    shape: &'a [usize],
-    x: Operand,
+pub struct Job<'a> {
+    pub shader: &'static Shader,
+    pub kind: u32,
+    pub attr: f32,
+    pub dtype: DType,
+    pub shape: &'a [usize],
+    pub x: Operand,
     /// A mask or a gain, which broadcasts to x.
-    other: Option<&'a Tensor>,
+    pub other: Option<&'a Tensor>,
+    /// In place of `other`: words for each row, which the shader reads by itself.
+    pub notes: Option<Operand>,
     /// Of x's shape, or with a last stride of 0 where a row gives one number.
-    y: Operand,
+    pub y: Operand,
 }
 
 impl<'a> Job<'a> {
-    fn new(shader: &'static Shader, x: &'a Tensor, y: Operand) -> Self {
-        let (dtype, shape) = (x.dtype, &x.shape[..]);
-        Self { shader, kind: 0, attr: 0.0, dtype, shape, x: x.into(), other: None, y }
+    pub fn new(shader: &'static Shader, x: &'a Tensor, y: Operand) -> Self {
+        Self::over(shader, x, x.into(), y)
+    }
+
+    fn over(shader: &'static Shader, ty: &'a TensorType, x: Operand, y: Operand) -> Self {
+        let (dtype, shape) = (ty.dtype, &ty.shape[..]);
+        Self { shader, kind: 0, attr: 0.0, dtype, shape, x, other: None, notes: None, y }
+    }
+
+    /// The sum of each row, as dense f32.
+    pub fn sums(ty: &'a TensorType, x: Operand, out: impl Into<Span>) -> Self {
+        Self::over(&shaders::ROWS_REDUCE, ty, x, one_per_row(out, &ty.shape))
     }
 
     /// Adds its dispatches to `kernel`.
-    fn after(self, mut kernel: Kernel, caps: &Caps) -> Selection {
+    pub fn after(self, mut kernel: Kernel, caps: &Caps) -> Selection {
         let (&len, outer) = self.shape.split_last().ok_or(Refusal::NoKernel)?;
         if len > LONGEST_ROW {
             return Err(Refusal::because(format!("a row may hold at most {LONGEST_ROW} values")));
@@ -88,7 +99,7 @@ impl<'a> Job<'a> {
         let phases: &[_] =
             if parts > 1 { &[Phase::Measure, Phase::Apply] } else { &[Phase::Whole] };
 
-        let other = Operand::broadcast(self.other, self.shape);
+        let other = self.notes.unwrap_or_else(|| Operand::broadcast(self.other, self.shape));
         let aligned = self.x.has_aligned_quads(self.dtype, len)
             && self.other.is_none_or(|tensor| other.has_aligned_quads(tensor.dtype, len))
             && (self.y.strides.last() == Some(&0) || self.y.has_aligned_quads(self.dtype, len));
@@ -110,7 +121,7 @@ impl<'a> Job<'a> {
 }
 
 /// Four dense bytes for each row of `shape`.
-fn one_per_row(span: impl Into<Span>, shape: &[usize]) -> Operand {
+pub fn one_per_row(span: impl Into<Span>, shape: &[usize]) -> Operand {
     let mut operand = Operand::dense(span, DType::F32, &shape[..shape.len() - 1]);
     operand.strides.push(0);
     operand
@@ -144,13 +155,10 @@ pub fn sum(x: &Tensor, out: &Tensor, caps: &Caps) -> Selection {
     if x.rank() == 1 {
         return reduce(Reduction::Sum, &x, out, caps);
     }
-    let (mut kernel, shape) = (Kernel::default(), [x.rows()]);
-    let sums = kernel.scratch(4 * x.rows());
-    let kernel =
-        Job::new(&shaders::ROWS_REDUCE, &x, one_per_row(&sums, &x.shape)).after(kernel, caps)?;
-    let total = Job::new(&shaders::ROWS_REDUCE, &x, one_per_row(out, &shape));
-    Job { dtype: DType::F32, shape: &shape, x: Operand::new(sums, [4]), ..total }
-        .after(kernel, caps)
+    let (mut kernel, ty) = (Kernel::default(), TensorType::new(DType::F32, [x.rows()]));
+    let sums = kernel.scratch(ty.bytes());
+    let kernel = Job::sums(&x, (&x).into(), &sums).after(kernel, caps)?;
+    Job::sums(&ty, Operand::new(sums, [4]), out).after(kernel, caps)
 }
 
 pub fn cumsum(x: &Tensor, out: &Tensor, caps: &Caps) -> Selection {
@@ -166,6 +174,17 @@ pub fn soft_max(
 ) -> Selection {
     Job { attr: scale, other: mask, ..Job::new(&shaders::ROWS_SOFT_MAX, x, out.into()) }
         .select(caps)
+}
+
+/// The gradient of `rms_norm` from its input, or of `soft_max` from its result.
+pub fn back(node: &Node, caps: &Caps) -> Selection {
+    let (kind, grad, other, attr) = match node.op()? {
+        Op::RmsNormBack { grad, x, eps } => (0, grad, x, eps),
+        Op::SoftMaxBack { grad, y, scale } => (1, grad, y, scale),
+        _ => return Err(Refusal::NoKernel),
+    };
+    let job = Job::new(&shaders::ROWS_BACK, grad, node.output().into());
+    Job { kind, attr, other: Some(other), ..job }.select(caps)
 }
 
 /// A norm of each row, times a `gain` that broadcasts to x.

@@ -221,6 +221,11 @@ pub struct Piece<const N: usize> {
 }
 
 impl<const N: usize> Piece<N> {
+    /// Whether all its steps are along the first axis.
+    pub fn is_flat(&self) -> bool {
+        self.axes[1..].iter().all(|axis| axis.extent == 1)
+    }
+
     /// A thread for each step. The first parameters are a `View` for each operand, and a `Walk`.
     pub fn dispatch(&self, shader: &'static Shader) -> Dispatch {
         self.dispatch_teams(shader, 1)

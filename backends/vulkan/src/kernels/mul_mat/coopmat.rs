@@ -5,34 +5,43 @@ use opdock_sdk::{DType, Refusal, Tensor};
 use opdock_shaders as shaders;
 
 use super::problem::{ExpertTiles, Problem, SPLIT_GRANULE, Side, Tiles};
-use super::{Product, Prologue};
+use super::{Addend, Product, Prologue, tiled};
 use crate::dispatch::{Dispatch, Kernel, Selection, require};
 use crate::driver::adapter::Caps;
-use crate::kernels::operand::{Access, Operand, dtype_code, stride};
+use crate::kernels::operand::{Access, F16_VECTORS, Operand, dtype_code, stride};
 use crate::pack;
 
 /// A staged row is padded to a multiple of this many values, and as many again hold its scale.
 const K_GRANULE: usize = 64;
-const HALVES: [u32; 2] = [DType::F16.code(), Access::Vectors as u32];
 
 fn staged_pitch(k: usize) -> usize {
     2 * (k.next_multiple_of(K_GRANULE) + K_GRANULE)
 }
 
+/// The product's x, with its rows along K.
+fn x_along_k(product: &Product) -> Tensor {
+    let (mut x, last) = (product.x.clone(), product.x.rank() - 1);
+    if product.outer {
+        x.ty.shape.swap(last - 1, last);
+        x.strides.swap(last - 1, last);
+    }
+    x
+}
+
 pub fn takes(product: &Product, caps: &Caps) -> bool {
-    let Product { w, x, .. } = product;
-    let fits_f16 = match w.dtype {
-        DType::F16 => {
-            Operand::new(w).is_ok_and(|w| w.access == Access::Vectors && w.pitch() < 1 << 24)
+    let (w, x) = (product.w, x_along_k(product));
+    let has_vectors =
+        || Operand::new(w).is_ok_and(|w| w.access == Access::Vectors && w.pitch() < 1 << 24);
+    let can_stage = match (w.dtype, product.outer) {
+        (DType::F32, _) | (DType::BF16 | DType::MXFP4, true) => false,
+        (_, true) => !tiled::is_narrow(product),
+        (dtype, false) => {
+            (dtype.is_block() || has_vectors()) && x.row_len().is_multiple_of(pack::UNIT)
         }
-        // Its exponents reach past f16's.
-        DType::MXFP4 => false,
-        dtype => dtype.is_block(),
     };
     caps.coopmat.is_some()
-        && fits_f16
-        && x.row_len().is_multiple_of(pack::UNIT)
-        && !(product.precise || product.outer || x.is_empty())
+        && can_stage
+        && !(product.precise || x.is_empty())
         && u32::try_from(x.rows() * staged_pitch(x.row_len())).is_ok()
 }
 
@@ -41,7 +50,7 @@ fn stage(
     kernel: &mut Kernel,
     prologue: Prologue,
     x: &Tensor,
-    quantised: bool,
+    swaps_middles: bool,
     caps: &Caps,
 ) -> Result<Side, Refusal> {
     let (operand, k) = (Operand::new(x)?, x.row_len());
@@ -57,17 +66,17 @@ fn stage(
     let kept = k.div_ceil(8 * threads).next_power_of_two().min(4);
     let mut dispatch = Dispatch::new(&shaders::MUL_MAT_STAGE_INPUT, x.rows())
         .threads(threads)
-        .constants(operand.constants())
+        .constants(operand.activation_constants())
         .constants([
             kept as u32,
-            quantised.into(),
+            swaps_middles.into(),
             dtype_code(gain),
             glu.map_or(0, |(f, _)| f as u32),
         ])
         .read(x)
         .read_optional(gain.or(glu.map(|(_, up)| up)))
         .write(&span)
-        .uints([k, operand.step(), pitch, x.rank() - 1])
+        .uints([k, operand.step(), pitch, x.rank() - 1, operand.form()])
         .float(eps);
     let (mut pitches, mut next_pitch) = (Vec::new(), pitch);
     for (back, &extent) in x.shape.iter().rev().enumerate().skip(1) {
@@ -76,7 +85,8 @@ fn stage(
         next_pitch *= extent;
     }
     kernel.push(dispatch);
-    Ok(Side { span, constants: HALVES, pitch: pitches.remove(0), step: 2, batch_pitches: pitches })
+    let pitch = pitches.remove(0);
+    Ok(Side { span, constants: F16_VECTORS, form: 0, pitch, step: 2, batch_pitches: pitches })
 }
 
 /// The tile, and each subgroup's share of it, as (m, n).
@@ -91,82 +101,111 @@ struct Tiling {
 const RESIDENT_GROUPS: usize = 2;
 
 impl Tiling {
+    const LARGE: Self = Self { tile: (128, 128), own: (64, 64), step: K_GRANULE };
+    const MEDIUM: Self = Self { tile: (128, 64), own: (32, 64), step: K_GRANULE };
+    const SMALL: Self = Self { tile: (128, 32), own: (32, 32), step: K_GRANULE };
+    const SOFTWARE: Self = Self { tile: (64, 32), own: (32, 16), step: K_GRANULE };
+
     /// `n` is the rows of x that share a matrix.
     ///
     /// Reading shared memory bounds the speed, so each subgroup takes as much as its registers
-    /// hold. A result with too few such tiles is better split along K than cut smaller.
-    fn new(n: usize, experts: bool, caps: &Caps) -> Self {
-        // Experts are chosen unevenly, so theirs have room for twice the mean.
-        let (tile, own) = match if experts { 2 * n } else { n } {
-            _ if caps.software => ((64, 32), (32, 16)),
-            ..=32 => ((128, 32), (32, 32)),
-            33..=64 => ((128, 64), (32, 64)),
-            _ => ((128, 128), (64, 64)),
+    /// hold. A result with too few such tiles is better split along K than cut smaller. Weights
+    /// that are slow to fetch anyway get one tiling, and so need few pipelines.
+    fn new(products: &[Product], n: usize, caps: &Caps) -> Self {
+        let first = &products[0];
+        let has_short_steps = !first.outer && !first.k().is_multiple_of(K_GRANULE);
+        let is_unpacked = |product: &Product| product.w.dtype.is_block() && product.w.layout == 0;
+        let tiling = match n {
+            _ if caps.software => Self::SOFTWARE,
+            _ if caps.coopmat2 || has_short_steps || products.iter().any(is_unpacked) => {
+                Self::MEDIUM
+            }
+            ..=32 if first.ids.is_none() => Self::SMALL,
+            ..=64 => Self::MEDIUM,
+            _ => Self::LARGE,
         };
-        Self { tile, own, step: 64 }
+        let knob = if first.ids.is_some() { "T_E" } else { "T_D" }; // KNOB
+        if let Some(v) = std::env::var(knob)
+            .ok()
+            .filter(|_| n > 8)
+            .map(|t| Vec::from_iter(t.split(',').map(|x| x.parse::<usize>().unwrap())))
+        {
+            return Self { tile: (v[0], v[1]), own: (v[2], v[3]), step: v[4] };
+        } // KNOB
+        let fits = !has_short_steps && tiling.shared_bytes(1) <= caps.shared_bytes;
+        if fits { tiling } else { Self { step: pack::UNIT, ..tiling } }
     }
 
     fn shared_bytes(&self, stages: usize) -> usize {
-        (self.tile.0 + self.tile.1) * (stages * self.step * 2 + 16) + 8 * self.tile.1
+        (self.tile.0 + self.tile.1) * (stages * self.step * 2 + 16 + 8) + 16
     }
 
-    /// With a shorter step, if K or the device's shared memory demands it.
-    fn fitted(self, k: usize, caps: &Caps) -> Self {
-        let fits = self.shared_bytes(1) <= caps.shared_bytes && k.is_multiple_of(self.step);
-        if fits { self } else { Self { step: pack::UNIT, ..self } }
-    }
-
-    fn threads(&self, caps: &Caps) -> usize {
-        self.tile.0 / self.own.0 * self.tile.1 / self.own.1 * caps.subgroup_size
+    /// Appends a product on one of the shaders around steps.glsl.
+    fn push(self, kernel: &mut Kernel, problem: &Problem, outer: bool, splits: usize, caps: &Caps) {
+        let Self { tile: (m, n), own, step } = self;
+        let doubles = !outer && !caps.coopmat2 && self.shared_bytes(2) <= caps.shared_bytes;
+        // Skipping takes registers, which the largest tile does not have to spare.
+        let skips_rows = problem.experts.is_some() && !caps.coopmat2 && n < Self::LARGE.tile.1;
+        let steps = [step as u32, 1 + u32::from(doubles), outer.into(), skips_rows.into()];
+        let matrix = caps.coopmat.filter(|_| !caps.coopmat2);
+        let shader = matrix.map_or(&shaders::MUL_MAT_COOPMAT2_STAGED, |_| {
+            match std::env::var("T_V").as_deref() {
+                Ok("b") => &shaders::MUL_MAT_TMP_B,
+                Ok("c") => &shaders::MUL_MAT_TMP_C,
+                Ok("d") => &shaders::MUL_MAT_TMP_D,
+                Ok("f") => &shaders::MUL_MAT_TMP_F,
+                Ok("e") => &shaders::MUL_MAT_TMP_E,
+                _ => &shaders::MUL_MAT_COOPMAT,
+            }
+        }); // KNOB
+        problem.push(kernel, Tiles { shader, m, n, splits }, |dispatch| match matrix {
+            Some(matrix) => dispatch
+                .threads(m / own.0 * n / own.1 * caps.subgroup_size)
+                .constants(steps)
+                .constants([own.0, own.1].into_iter().chain(matrix).map(|size| size as u32)),
+            None => dispatch.constants(steps),
+        });
     }
 }
 
 /// The kernel of products that share their x.
 pub fn select(prologue: Prologue, products: &[Product], caps: &Caps) -> Selection {
-    let (first, matrix) = (&products[0], caps.coopmat.ok_or(Refusal::NoKernel)?);
-    let (quantised, matrices) = (first.w.dtype.is_block(), first.matrices());
+    let first = &products[0];
+    let (quantised, matrices, outer) = (first.w.dtype.is_block(), first.matrices(), first.outer);
+    require(!outer || matches!(prologue, Prologue::None))?;
     require(products.iter().all(|other| {
-        (other.w.dtype.is_block(), &other.x, other.ids, other.matrices())
-            == (quantised, &first.x, first.ids, matrices)
+        (other.w.dtype.is_block(), &other.x, other.ids, other.matrices(), other.outer)
+            == (quantised, &first.x, first.ids, matrices, outer)
     }))?;
     let mut kernel = Kernel::default();
-    let x = stage(&mut kernel, prologue, &first.x, quantised, caps)?;
+    let x = stage(&mut kernel, prologue, &x_along_k(first), quantised && !outer, caps)?;
 
     let n = first.result_rows().div_ceil(matrices);
     let all_m = matrices * products.iter().map(Product::m).sum::<usize>();
     let splits = |(tile_m, tile_n): (usize, usize)| {
         RESIDENT_GROUPS * caps.cores / (all_m.div_ceil(tile_m) * n.div_ceil(tile_n))
     };
-    let tiling = Tiling::new(n, first.ids.is_some(), caps).fitted(first.k(), caps);
-    let Tiling { tile, own, step } = tiling;
-    let stages = if tiling.shared_bytes(2) <= caps.shared_bytes { 2 } else { 1 };
-    let experts = ExpertTiles::sort(&mut kernel, first, tile.1, caps);
+    let tiling = Tiling::new(products, n, caps);
+    let experts = ExpertTiles::sort(&mut kernel, first, tiling.tile.1, caps);
     for product in products {
         let problem = Problem::new(product, x.clone(), experts.clone())?;
-        let addend = problem.addend.map(|addend| (addend.tensor.offset, addend.pitch));
-        let (offset, pitch) = addend.unwrap_or((0, problem.m));
-        let vectors = [problem.m, offset / 4, pitch].iter().all(|values| values % 4 == 0);
-        if caps.coopmat2
-            && !quantised
-            && experts.is_none()
-            && vectors
-            && pitch == problem.m
-            && pitch % 8 == 0
-        {
+        if caps.coopmat2 && !outer && is_addressable(&problem) {
             push_workgroup_tiles(&mut kernel, &problem, splits(WORKGROUP_TILE));
-            continue;
+        } else {
+            tiling.push(&mut kernel, &problem, outer, splits(tiling.tile), caps);
         }
-        let tiles =
-            Tiles { shader: &shaders::MUL_MAT_COOPMAT, m: tile.0, n: tile.1, splits: splits(tile) };
-        problem.push(&mut kernel, tiles, |dispatch| {
-            dispatch
-                .threads(tiling.threads(caps))
-                .constants([step, stages, own.0, own.1].map(|size| size as u32))
-                .constants(matrix.map(|size| size as u32))
-                .constants([vectors.into()])
-        });
     }
     Ok(kernel)
+}
+
+/// Whether tensor addressing can load and store its tiles whole.
+fn is_addressable(problem: &Problem) -> bool {
+    let is_like_result =
+        |addend: Addend| addend.pitch == problem.m && addend.tensor.offset.is_multiple_of(16);
+    problem.w.constants == F16_VECTORS
+        && problem.experts.is_none()
+        && problem.m.is_multiple_of(8)
+        && problem.addend.is_none_or(is_like_result)
 }
 
 const WORKGROUP_TILE: (usize, usize) = (128, 128);

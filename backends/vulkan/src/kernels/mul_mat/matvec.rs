@@ -14,6 +14,10 @@ use crate::pack;
 const MAX_COLUMNS: usize = 8;
 /// A longer K is better split among workgroups, which the tiled kernels do.
 const MAX_K: usize = 1 << 16;
+/// A w of so few rows would leave tiles almost empty. If they are long enough to keep a workgroup
+/// busy, each row of x is a batch of its own.
+const FEW_ROWS: usize = 8;
+const FEW_ROWS_MIN_K: usize = 256;
 
 /// The batches as (outer, inner), where the outer index or the id at both chooses the matrix.
 struct Batches {
@@ -30,6 +34,9 @@ fn batches(product: &Product) -> Option<Batches> {
     let (count, inner, pitches) = match ids {
         Some(ids) if ids.has_contiguous_rows() => {
             (ids.len(), ids.row_len(), [stride(x, 2), stride(x, 1)])
+        }
+        None if x.rank() == 2 && product.n() > MAX_COLUMNS => {
+            (product.n(), product.n(), [0, stride(x, 1)])
         }
         None if x.shape.iter().rev().skip(3).all(|&extent| extent == 1) => {
             let count = product.result_rows() / product.n();
@@ -49,7 +56,8 @@ pub fn takes(product: &Product) -> bool {
     // Each choice of an expert reads its matrix anew, which pays while few are chosen twice.
     let few = match ids {
         Some(ids) => ids.shape[0] <= MAX_COLUMNS || ids.len() <= w.shape[0],
-        None => product.n() <= std::env::var("T_COLS").map_or(MAX_COLUMNS, |v| v.parse().unwrap()),
+        None if product.n() <= MAX_COLUMNS => true,
+        None => x.rank() == 2 && product.m() <= FEW_ROWS && product.k() >= FEW_ROWS_MIN_K,
     };
     few && !product.outer
         && (1..=MAX_K).contains(&product.k())
@@ -114,10 +122,11 @@ impl Tiling {
         let (pieces, tile_count) = (product.k().div_ceil(piece_len), all_rows.div_ceil(rows));
         let mut unroll = if columns > 4 { 1 } else { in_flight / matrices };
         let to_fill = 1 << (caps.cores * RESIDENT_THREADS / tile_count).max(256).ilog2();
-        let with_work = (rows * pieces.div_ceil(unroll)).next_power_of_two().max(Dispatch::THREADS);
+        let least = if caps.software { Dispatch::THREADS } else { 256 };
+        let with_work = (rows * pieces.div_ceil(unroll)).next_power_of_two().max(least);
         let mut threads = with_work.min(to_fill).min(caps.max_threads);
 
-        // For each column: a chunk of x, every thread's sums, and every subgroup's squares.
+        // For each column: a chunk of x, every thread's sums, and room for its squares.
         let fits = |threads: usize, chunk: usize| {
             columns * (chunk * staged_bytes + 4 * matrices * threads + threads) <= caps.shared_bytes
         };
@@ -137,8 +146,7 @@ impl Tiling {
 
 /// A dispatch for each product. They run side by side.
 pub fn select(prologue: Prologue, products: &[Product], caps: &Caps) -> Selection {
-    let rows_read =
-        |product: &Product| product.m() * product.ids.map_or(product.matrices(), |ids| ids.len());
+    let rows_read = |product: &Product| product.m() * batches(product).map_or(0, |all| all.count);
     let all_rows = products.iter().map(rows_read).sum();
     products.iter().map(|product| dispatch(prologue, product, all_rows, caps)).collect()
 }
@@ -176,8 +184,9 @@ fn dispatch(
 
     let rounds_x = w.tensor.dtype.is_block() && caps.integer_dot && !product.precise;
     let arithmetic = if rounds_x { &INTEGER } else { &FLOAT };
+    let room = columns.next_power_of_two();
     let Tiling { threads, rows, unroll, chunk, tiles } =
-        Tiling::new(arithmetic, product, all_rows, columns, caps);
+        Tiling::new(arithmetic, product, all_rows, room, caps);
     let ids = experts.or(scatter.map(|(_, ids)| ids));
     let (id_pitch, id_limit) = match scatter {
         Some((_, ids)) => (stride(ids, 0), out.rows()),
@@ -187,18 +196,23 @@ fn dispatch(
     let w_pitch =
         if w.access != Access::Packed && m == 1 { w.tensor.dtype.row_bytes(k) } else { w.pitch() };
     let positions = rope.map(|rope| rope.positions);
+    // Each with its first bit, as matvec_input.glsl reads them.
+    let small_fields = [
+        (0, tiles),
+        (3, columns),
+        (7, x.form()),
+        (14, out.dtype.code() as usize),
+        (19, ids.map_or(0, |ids| ids.dtype.code() as usize)),
+        (24, epilogue.glu.map_or(0, |(f, _)| f as usize)),
+        (26, epilogue.addend.is_some_and(|addend| addend.per_expert).into()),
+    ];
+    let inner_batches = if batched { batches.inner } else { 0 };
     Ok(Dispatch::new(arithmetic.shader, batches.count * m.div_ceil(rows * tiles))
         .threads(threads)
         .constants(w.constants())
-        .constants(x.constants())
-        .constants([columns, rows, unroll, chunk].map(|size| size as u32))
-        .constants([batched.into(), dtype_code(ids), scatter.is_some().into(), out.dtype.code()])
-        .constants([dtype_code(gain), epilogue.glu.map_or(0, |(f, _)| f as u32)])
-        .constants([
-            epilogue.addend.is_some().into(),
-            epilogue.addend.is_some_and(|addend| addend.per_expert).into(),
-            dtype_code(positions),
-        ])
+        .constants(x.activation_constants())
+        .constants([room, rows, unroll, chunk].map(|size| size as u32))
+        .constants([dtype_code(gain), 1 + u32::from(up.is_some()), dtype_code(positions)])
         .constants(rope.into_iter().flat_map(|rope| [rope.head_len as u32, rope.dims as u32]))
         .constants(
             rope.into_iter()
@@ -214,7 +228,8 @@ fn dispatch(
         .read_optional(rope.and_then(|rope| rope.factors))
         .read_optional(ids)
         .uints([m, k, w_pitch, x.pitch(), epilogue.addend.map_or(0, |addend| addend.pitch)])
-        .uints([batches.inner, batches.pitches[0], batches.pitches[1], id_pitch, id_limit, tiles])
+        .uints([inner_batches, batches.pitches[0], batches.pitches[1], id_pitch, id_limit])
+        .uint(small_fields.iter().map(|(first, value)| value << first).sum())
         .float(eps)
         .operations(16 * batches.count * m * k)
         .blames(scatter.map_or(product.node, |(node, _)| node)))

@@ -18,8 +18,9 @@ pub const MAX_SPLIT_LEN: usize = 1 << 15;
 #[derive(Clone)]
 pub struct Side {
     pub span: Span,
-    /// Its dtype and access.
+    /// Its dtype and access, as constants and as a parameter.
     pub constants: [u32; 2],
+    pub form: usize,
     pub pitch: usize,
     pub step: usize,
     /// For each batch axis, the innermost first.
@@ -32,6 +33,7 @@ impl Side {
         Ok(Self {
             span: tensor.into(),
             constants: operand.constants(),
+            form: operand.form(),
             pitch: operand.pitch(),
             step: operand.step(),
             batch_pitches: (2..tensor.rank()).map(|back| operand.matrix_pitch(back)).collect(),
@@ -144,12 +146,7 @@ impl<'a> Problem<'a> {
         let mut dispatch =
             Dispatch::new(tiles.shader, splits * self.batches() * m.div_ceil(tiles.m) * n_tiles)
                 .constants(w.constants)
-                .constants([
-                    tiles.m as u32,
-                    tiles.n as u32,
-                    experts.is_some().into(),
-                    addend.is_some().into(),
-                ])
+                .constants([tiles.m as u32, tiles.n as u32])
                 .read(&w.span)
                 .read(&x.span)
                 .write(partials.clone().unwrap_or((*out).into()))
@@ -158,6 +155,7 @@ impl<'a> Problem<'a> {
                 .read_optional(experts.as_ref().map(|experts| &experts.slots))
                 .uints([*m, *n, *k, w.pitch, w.step, x.pitch, x.step, row_pitch])
                 .uints([n_tiles, self.batches(), split_len, self.batch_axes.len(), expert_pitch])
+                .uint(x.form)
                 .operations((2 * out.len()).saturating_mul(*k));
         for axis in 0..MAX_BATCH_AXES {
             let (extent, ratio) = self.batch_axes.get(axis).copied().unwrap_or((1, 1));

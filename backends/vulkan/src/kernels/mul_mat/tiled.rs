@@ -57,7 +57,6 @@ impl Tiling {
         problem.push(kernel, Tiles { shader: &shaders::MUL_MAT_TILED, m, n, splits }, |dispatch| {
             more(dispatch)
                 .threads(m / own.0 * n / own.1)
-                .constants(problem.x.constants)
                 .constants(orders.map(|order| order as u32))
                 .constants([own.0 as u32, own.1 as u32])
         });
@@ -67,9 +66,13 @@ impl Tiling {
 /// An `out_prod` with at most this many rows in its result, or terms in each sum, needs no tiles.
 const NARROW: usize = 4;
 
+pub(super) fn is_narrow(product: &Product) -> bool {
+    product.outer && product.w.dtype.is_float() && product.n().min(product.k()) <= NARROW
+}
+
 pub(super) fn select(product: &Product, caps: &Caps) -> Selection {
     let (mut kernel, m, x) = (Kernel::default(), product.m(), Side::of(&product.x)?);
-    if product.outer && product.w.dtype.is_float() && product.n().min(product.k()) <= NARROW {
+    if is_narrow(product) {
         let tile_m = Dispatch::THREADS;
         let splits = 8 * caps.cores / (product.result_rows() * m.div_ceil(tile_m));
         let tiles = Tiles { shader: &shaders::MUL_MAT_NARROW, m: tile_m, n: 1, splits };
@@ -106,6 +109,7 @@ pub fn conv_2d(
         w: Side {
             span: images.into(),
             constants,
+            form: 0,
             pitch: 0,
             step: 0,
             batch_pitches: vec![stride(images, 3)],
