@@ -109,7 +109,9 @@ def main() -> int:
     models = args.models or [PEERS / f"models/{name}.gguf" for name in MODELS]
     for path in [args.opdock, args.python, *models]:
         if not path.exists():
-            sys.exit(f"{path} is missing; the first lines of {Path(__file__).name} say how to make it")
+            sys.exit(
+                f"{path} is missing; the first lines of {Path(__file__).name} say how to make it"
+            )
     contest = Contest(args, flags)
     if args.start_up:
         for model in models:

@@ -1,4 +1,4 @@
-"""Runs graphs of a few nodes through the opdock command, for the scripts beside this one."""
+"""Runs small graphs and benchmarks through the opdock command, for the scripts beside this one."""
 
 import argparse
 import json
@@ -53,3 +53,7 @@ class Opdock:
             file = Path(folder, "graph.json")
             file.write_text(json.dumps(graph))
             return float(json.loads(self._call("bench", "--graph", file, "--json"))["seconds"])
+
+    def rates(self, model: Path, *words: str) -> dict[str, float]:
+        """A model's prefill_tps and decode_tps."""
+        return dict(json.loads(self._call("bench", "-m", model, *words, "--json")))

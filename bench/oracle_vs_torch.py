@@ -119,13 +119,18 @@ def rope(x: Tensor, positions: Tensor, factors: Tensor | None, **attrs: Any) -> 
     return out
 
 
-def flash_attn(*inputs: Any, scale: float, softcap: float = 0, lse: bool = False) -> list[Tensor]:
-    q, k, v, mask, ranges, sinks = inputs
+def full_mask(mask: Tensor | None, ranges: Tensor | None, q: Tensor, k: Tensor) -> Tensor:
     keys = torch.arange(k.shape[1])
     mask = torch.zeros(q.shape[1], len(keys)).double() if mask is None else mask
-    if ranges is not None:
-        start, end = checked(ranges, len(keys) + 1).T[..., None]
-        mask = mask.masked_fill((keys < start) | (keys >= end), -INF)
+    if ranges is None:
+        return mask
+    start, end = checked(ranges, len(keys) + 1).T[..., None]
+    return mask.masked_fill((keys < start) | (keys >= end), -INF)
+
+
+def flash_attn(*inputs: Any, scale: float, softcap: float = 0, lse: bool = False) -> list[Tensor]:
+    q, k, v, mask, ranges, sinks = inputs
+    keys, mask = range(k.shape[1]), full_mask(mask, ranges, q, k)
     scores = scale * q @ divided(k, q).mT
     scores = softcap * (scores / softcap).tanh() if softcap else scores
     # In PyTorch a NaN spreads from a hidden key; in opdock, only to the queries that see it.
@@ -166,6 +171,47 @@ def pool_2d(x: Tensor, mode: str, kernel: Any, stride: Any, padding: Any) -> Ten
 def upscale(x: Tensor, size: list[int], mode: str) -> Tensor:
     resized: Tensor = F.interpolate(x.float() if mode == "nearest" else x, size, mode=mode)
     return resized
+
+
+def back(f: Callable[[Tensor], Tensor], x: Tensor, grad: Tensor) -> Tensor:
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(f(x), x, grad)[0]
+
+
+def flash_attn_back(*inputs: Any, scale: float, softcap: float = 0) -> list[Tensor]:
+    """With lse and delta given, the gradient is that of the sum of p * (grad . v - delta)."""
+    grad, *qkv, lse, delta, mask, ranges = inputs
+    q, k, v = qkv = [x.clone().requires_grad_() for x in qkv]
+    scores = scale * q @ divided(k, q).mT
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    mask = full_mask(mask, ranges, q, k)
+    weights = (scores + mask - lse.T[..., None]).masked_fill(mask == -INF, -INF).exp()
+    total = (weights * (grad.transpose(0, 1) @ divided(v, q).mT - delta.T[..., None])).sum()
+    return [x.transpose(0, 1) for x in torch.autograd.grad(total, qkv)]
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    # PyTorch gives NaN if every row is left out.
+    counted = max(int((labels != -100).sum()), 1)
+    return F.cross_entropy(logits, labels.long(), reduction="sum")[None] / counted
+
+
+def sgd(*inputs: Any, weight_decay: float = 0) -> Tensor:
+    param, grad, rate, factor = inputs
+    param.grad = grad if factor is None else grad * factor[0]
+    torch.optim.SGD([param], float(rate), weight_decay=weight_decay).step()
+    return torch.as_tensor(param)
+
+
+def adamw(*inputs: Any, beta1: float = 0.9, beta2: float = 0.999, **attrs: float) -> list[Tensor]:
+    param, grad, mean, variance, rate, step, factor = inputs
+    param.grad = grad if factor is None else grad * factor[0]
+    # The defaults are f32 numbers.
+    eps, decay = attrs.get("eps", np.float32(1e-8)), attrs.get("weight_decay", np.float32(0.01))
+    optimiser = torch.optim.AdamW([param], float(rate), (beta1, beta2), float(eps), float(decay))
+    optimiser.state[param] = {"step": step[0] - 1.0, "exp_avg": mean, "exp_avg_sq": variance}
+    optimiser.step()
+    return [param, mean, variance]
 
 
 SAME_NAME = (
@@ -235,6 +281,27 @@ OPS: dict[str, Callable[..., Any]] = {
     "conv_2d": lambda w, x, **window: F.conv2d(x, w, **window),
     "pool_2d": pool_2d,
     "upscale": upscale,
+    "rms_norm_back": lambda grad, x, eps: back(lambda x: OPS["rms_norm"](x, eps), x, grad),
+    "soft_max_back": lambda grad, y, scale=1: (
+        scale * torch.ops.aten._softmax_backward_data(grad, y, -1, y.dtype)
+    ),
+    "rope_back": lambda grad, *rest, **attrs: back(lambda x: rope(x, *rest, **attrs), grad, grad),
+    "get_rows_back": lambda grad, ids, rows: back(
+        lambda x: OPS["get_rows"](x, ids),
+        grad.new_zeros(*ids.shape[:-1], rows, grad.shape[-1]),
+        grad,
+    ),
+    "repeat_back": lambda grad, shape: back(
+        lambda x: OPS["repeat"](x, grad.shape), grad.new_zeros(shape), grad
+    ),
+    "pool_2d_back": lambda grad, x, **attrs: back(lambda x: pool_2d(x, **attrs), x, grad),
+    "flash_attn_back": flash_attn_back,
+    "cross_entropy_loss": cross_entropy,
+    "cross_entropy_loss_back": lambda grad, x, labels: back(
+        lambda x: cross_entropy(x, labels), x, grad
+    ),
+    "opt_step_sgd": sgd,
+    "opt_step_adamw": adamw,
 }
 
 

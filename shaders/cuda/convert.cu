@@ -3,10 +3,9 @@
 #include "blocks.cuh"
 
 #if ENCODES
-DEVICE void put_half(u8* at, float value) {
-    u16 bits = to_f16(value);
-    at[0] = bits, at[1] = bits >> 8;
-}
+// One store, since every block is aligned to it: ptxas 13.0 compiles a store of an f16's low byte
+// as a conversion of its value.
+DEVICE void put_half(u8* at, float value) { *(u16*)at = to_f16(value); }
 
 // As abi/ops/src/blocks/encode.rs. Each rounding decides bits, so no two operations may fuse.
 template <class F> DEVICE void encode(u8* block, F value) {

@@ -48,6 +48,41 @@ DEVICE float mean_pool(const Params& p, const u64* at) {
     return pool(p, at, 0, Sum()) / (p.kernel[0] * p.kernel[1]);
 }
 
+// The sum of the gradients of those windows over a pixel in which it `counts`.
+template <class F> DEVICE float pool_back(const Params& p, const u64* at, F counts) {
+    u64 first[2], end[2];
+    UNROLL for (int axis = 0; axis < 2; axis++) {
+        u64 padded = at[2 + axis] + p.padding[axis], reach = p.kernel[axis] - 1;
+        first[axis] = (max(padded, reach) - reach + p.stride[axis] - 1) / p.stride[axis];
+        end[axis] = min(padded / p.stride[axis] + 1, p.windows[axis]);
+    }
+    float sum = 0;
+    for (u64 y = first[0]; y < end[0]; y++) {
+        for (u64 x = first[1]; x < end[1]; x++) sum += counts(y, x) ? p.grad.get(at[0], at[1], y, x) : 0;
+    }
+    return sum;
+}
+
+// A window's gradient goes to its first largest value, or to its last NaN.
+DEVICE float max_pool_back(const Params& p, const u64* at) {
+    return pool_back(p, at, [&](u64 window_y, u64 window_x) {
+        bool is_first = true, wins = false;
+        float best = -INF;
+        for (u32 tap = 0; tap < p.kernel[0] * p.kernel[1]; tap++) {
+            u64 y = pixel(p, 0, window_y, tap / p.kernel[1]), x = pixel(p, 1, window_x, tap % p.kernel[1]);
+            if (y >= p.shape[2] || x >= p.shape[3]) continue;
+            float value = p.x.get(at[0], at[1], y, x);
+            if (is_first || value != value || value > best) best = value, wins = y == at[2] && x == at[3];
+            is_first = false;
+        }
+        return wins;
+    });
+}
+
+DEVICE float mean_pool_back(const Params& p, const u64* at) {
+    return pool_back(p, at, [](u64, u64) { return true; }) / (p.kernel[0] * p.kernel[1]);
+}
+
 DEVICE float clamped(const Params& p, const u64* at, u64 y, u64 x) {
     return p.x.get(at[0], at[1], min(y, p.shape[2] - 1), min(x, p.shape[3] - 1));
 }

@@ -26,10 +26,13 @@ pub const KERNELS: &[Source] = sources![
     "convert.cu",
     "copy.cu",
     "elementwise.cu",
+    "flash_attn/back.cu",
     "flash_attn/plain.cu",
     "flash_attn/tensor.cu",
     "gated_delta_net.cu",
+    "get_rows_back.cu",
     "images.cu",
+    "labels.cu",
     "mul_mat/dots.cu",
     "mul_mat/matvec.cu",
     "mul_mat/mix.cu",
@@ -46,6 +49,7 @@ pub const KERNELS: &[Source] = sources![
     "sort.cu",
     "ssm_conv.cu",
     "sum.cu",
+    "update.cu",
 ];
 
 /// The files that kernels include: by path, or by name alone if they lie in `include/`.

@@ -130,8 +130,20 @@ impl Device for CudaDevice {
             caps.overlap &= crate::tuning::knob("T_OVERLAP", 1) == 1;
             caps.wgmma &= crate::tuning::knob("T_WGMMA", 1) == 1;
             let made = (|| {
-                let kernels: std::result::Result<Vec<_>, opdock_sdk::Refusal> = subgraph.groups.iter().map(|g| Ok((g, fuse::select(&Vec::from_iter(&g.nodes), g.tag, &caps)?))).collect();
-                let mut variant = Executable::new(stream, functions, &kernels?, buffers, error_words.pop().unwrap(), &caps, cancel)?;
+                let kernels: std::result::Result<Vec<_>, opdock_sdk::Refusal> = subgraph
+                    .groups
+                    .iter()
+                    .map(|g| Ok((g, fuse::select(&Vec::from_iter(&g.nodes), g.tag, &caps)?)))
+                    .collect();
+                let mut variant = Executable::new(
+                    stream,
+                    functions,
+                    &kernels?,
+                    buffers,
+                    error_words.pop().unwrap(),
+                    &caps,
+                    cancel,
+                )?;
                 variant.record(stream)?;
                 Result::Ok(variant)
             })();

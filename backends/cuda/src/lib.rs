@@ -17,9 +17,9 @@ mod pack;
 mod schedule;
 mod select;
 mod settings;
-mod tuning; // TUNING
 #[cfg(test)]
 mod tests;
+mod tuning; // TUNING
 
 use std::sync::{Arc, OnceLock};
 

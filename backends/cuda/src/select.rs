@@ -44,7 +44,7 @@ pub fn select(node: &Node, caps: &Caps) -> Selection {
             mul_mat::conv_2d(w, x, [[w.shape[2], w.shape[3]], stride, padding, dilation], out, caps)
         }
         Op::FlashAttn { .. } => flash_attn::select(node, caps),
-        Op::Rope { .. } => rope::select(&[node], caps),
+        Op::Rope { .. } | Op::RopeBack { .. } => rope::select(&[node], caps),
         Op::GatedDeltaNet { q, k, v, g, beta, slots, lengths, .. } => recurrent::gated_delta_net(
             [q, k, v, g, beta],
             [slots, lengths],
@@ -59,6 +59,23 @@ pub fn select(node: &Node, caps: &Caps) -> Selection {
             images::pool_2d(x, mode, [kernel, stride, padding, [1, 1]], out)
         }
         Op::Upscale { x, mode, .. } => images::upscale(x, mode, out),
+        Op::RmsNormBack { grad, x: other, eps: attr }
+        | Op::SoftMaxBack { grad, y: other, scale: attr } => {
+            Ok(rows::map(name, grad, Some(other), attr, out, caps).into())
+        }
+        Op::FlashAttnBack { .. } => training::flash_attn_back(node),
+        Op::Pool2dBack { grad, x, mode, kernel, stride, padding } => {
+            images::pool_2d_back([grad, x], mode, [kernel, stride, padding, [1, 1]], out)
+        }
+        Op::GetRowsBack { grad, ids, .. } => training::get_rows_back(grad, ids, out),
+        Op::RepeatBack { grad, .. } => training::repeat_back(grad, out, caps),
+        Op::CrossEntropyLoss { logits, labels } => {
+            training::cross_entropy(None, logits, labels, out, caps)
+        }
+        Op::CrossEntropyLossBack { grad, logits, labels } => {
+            training::cross_entropy(Some(grad), logits, labels, out, caps)
+        }
+        Op::OptStepSgd { .. } | Op::OptStepAdamw { .. } => training::update(node),
         _ => Err(Refusal::NoKernel),
     };
     selection?.checked()

@@ -21,7 +21,12 @@ fn there_are_devices_or_a_reason() {
         Ok(devices) => println!("{ANSWER}{} {:?}", devices[0].name, devices[0].features),
         Err(error) => {
             assert_eq!(error.kind, ErrorKind::Unsupported, "{error}");
-            assert!(error.message.contains("driver") || error.message.contains("NVRTC") || error.message.contains("capability"), "{error}");
+            assert!(
+                error.message.contains("driver")
+                    || error.message.contains("NVRTC")
+                    || error.message.contains("capability"),
+                "{error}"
+            );
             println!("{ANSWER}{}", error.message);
         }
     }
@@ -65,7 +70,9 @@ fn a_driver_that_cannot_work_is_named() {
 
 #[test]
 fn a_missing_or_false_nvrtc_is_named() {
-    for (nvrtc, reason) in [("/no/libnvrtc.so", "NVRTC did not load"), ("libm.so.6", "is not NVRTC")] {
+    for (nvrtc, reason) in
+        [("/no/libnvrtc.so", "NVRTC did not load"), ("libm.so.6", "is not NVRTC")]
+    {
         let answer = answer([0, 13000, 90], &[], nvrtc);
         assert!(answer.contains(reason), "{answer}");
     }

@@ -6,5 +6,7 @@
 /// Each plugin's name and shared library.
 pub static PLUGINS: &[(&str, &[u8])] = &[
     ("cpu", opdock_embed::library!(opdock_cpu)),
+    #[cfg(feature = "cuda")]
+    ("cuda", opdock_embed::library!(opdock_cuda)),
     ("vulkan", opdock_embed::library!(opdock_vulkan)),
 ];

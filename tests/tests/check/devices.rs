@@ -10,28 +10,32 @@ fn the_cpu_passes_every_case() {
     assert!(passed >= 20_000 && failed + unsupported == 0, "{passed}, {failed}, {unsupported}");
 }
 
-/// A level that this processor lacks falls back to the one below.
-#[test]
-fn the_cpus_lower_levels_pass_a_sample_of_other_shapes() {
-    let levels: &[_] = if cfg!(target_arch = "x86_64") {
-        &["portable", "avx2", "avx-vnni"]
-    } else {
-        &["portable"]
-    };
-    for (seed, level) in (1..).zip(levels) {
-        let flags = format!("--option cpu.level={level} --threads 3 --seed {seed} --sample 6000");
-        let report = opdock(&format!("check --device cpu {flags}")).json();
-        assert_eq!(counts(&report)[1..], [0, 0], "{level}");
-    }
+/// The level that the CPU plugin runs at with these flags.
+fn cpu_level(flags: &str) -> String {
+    let listing = opdock(&format!("devices {flags}")).json();
+    let mut devices = listing["devices"].as_array().expect("a list").iter();
+    let cpu = devices.find(|device| device["id"] == "cpu:0").expect("a CPU");
+    let mut features = cpu["features"].as_array().expect("a list").iter();
+    features.find_map(|feature| feature.as_str()?.strip_prefix("level=")).expect("a level").into()
 }
 
 #[test]
-#[ignore = "needs 13 GiB of memory"]
-fn the_cpu_addresses_tensors_past_4_gib() {
-    assert_eq!(
-        counts(&opdock("check --device cpu --large --case large --jobs 1").json()),
-        [11, 0, 0]
-    );
+fn each_other_level_of_this_processor_passes_a_sample_of_other_shapes() {
+    let levels: &[_] = if cfg!(target_arch = "x86_64") {
+        &["portable", "avx2", "avx-vnni", "avx512", "avx512-bf16", "amx"]
+    } else {
+        &["portable"]
+    };
+    let default = cpu_level("");
+    for (seed, &level) in (1..).zip(levels) {
+        let cap = format!("--option cpu.level={level}");
+        // A level that this processor lacks falls back to one below.
+        if level != default && cpu_level(&cap) == level {
+            let flags = format!("{cap} --threads 3 --seed {seed} --sample 6000");
+            let report = opdock(&format!("check --device cpu {flags}")).json();
+            assert_eq!(counts(&report)[1..], [0, 0], "{level}");
+        }
+    }
 }
 
 #[test]

@@ -216,10 +216,8 @@ fn a_pinned_node_shows_in_the_plan_with_its_copy() {
     files.assert_right();
     let plan = files.command("plan graph.json --prefer cpu").json();
     assert_eq!(column(&plan["nodes"], "device"), ["cpu:0", "vulkan:0"]);
-    assert_eq!(
-        plan["copies"],
-        json!([{ "tensor": "h", "from": "cpu:0", "to": "vulkan:0", "bytes": 8 }])
-    );
+    let copies = ["tensor", "from", "to", "bytes"].map(|key| column(&plan["copies"], key));
+    assert_eq!(json!(copies), json!([["h"], ["cpu:0"], ["vulkan:0"], [8]]));
     assert!(plan["memory"]["cpu:0"].as_u64().unwrap() >= 68);
 }
 

@@ -146,6 +146,15 @@ fn a_model_that_knows_nothing_is_as_perplexed_as_its_vocabulary_is_large() {
     let result = tiny.command("perplexity text.txt --context 32 --batch 4").json();
     assert_eq!(result["tokens"], 2 * 15);
     assert!((result["perplexity"].as_f64().unwrap() - 259.0).abs() < 1e-6);
+
+    std::fs::write(tiny.0.path().join("windows.txt"), "\u{feff}one\r\ntwo\r\n").unwrap();
+    let outcome = tiny.command("perplexity windows.txt --json").succeeds();
+    assert!(
+        outcome.json()["tokens"] == 4 && outcome.stderr.contains("carriage returns"),
+        "{outcome:?}"
+    );
+    std::fs::write(tiny.0.path().join("empty.txt"), "").unwrap();
+    tiny.command("perplexity empty.txt").fails_with(&["empty.txt has 0 tokens"]);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use opdock_models::{Checkpoint, Model, Tokenizer};
+use opdock_models::{Checkpoint, Message, Model, Tokenizer};
 use opdock_tests::gguf::{Gguf, Tensor};
 use opdock_tests::opdock;
 use safetensors::SafeTensors;
@@ -222,6 +222,27 @@ fn config_json_is_read_as_people_and_older_versions_save_it() {
     config["rope_theta"] = config["rope_scaling"]["rope_theta"].take();
     fs::write(&path, format!("\u{feff}{config:#}").replace('\n', "\r\n")).unwrap();
     assert!(logits_of(folder.path()) == expected);
+}
+
+#[test]
+fn a_folder_gives_its_template_and_end_tokens_as_people_save_them() {
+    let (folder, ..) = saved_folder();
+    let write = |name: &str, text: &str| fs::write(folder.path().join(name), text).unwrap();
+    let vocab =
+        json!({ "a": 0, "b": 1, "</s>": 2, "\n": 3, "\r": 4, "<s>": 5, "<": 6, "s": 7, ">": 8 });
+    write(
+        "tokenizer.json",
+        &json!({ "model": { "type": "BPE", "vocab": vocab, "merges": [] } }).to_string(),
+    );
+    write("tokenizer_config.json", r#"{"bos_token": {"content": "b"}, "eos_token": "<s>"}"#);
+    write("generation_config.json", "\u{feff}{\r\n\"eos_token_id\": [7, 8.0, -1]}");
+    write("chat_template.jinja", "\u{feff}{{ bos_token }}\r\n{{ messages[0].content }}\rb\r\n");
+    let tokenizer = Tokenizer::load(&Checkpoint::open(folder.path()).unwrap()).unwrap();
+    assert_eq!(tokenizer.encode_chat(&[Message::new("user", "a\r")]).unwrap(), [1, 3, 0, 4, 3, 1]);
+    assert_eq!(Vec::from_iter((0..9).filter(|&id| tokenizer.is_end(id))), [2, 5, 7, 8]);
+
+    write("generation_config.json", r#"{"eos_token_id": "</s>"}"#);
+    refused(folder.path(), &["generation_config.json", "must be a token id"]);
 }
 
 #[test]

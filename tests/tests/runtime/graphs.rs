@@ -168,3 +168,24 @@ fn mistakes_say_what_and_where() -> opdock::Result<()> {
     assert_error(cpu().plan(&graph, [y]), &["pinned to \"cuda:0\"", "cpu:0"]);
     Ok(())
 }
+
+#[test]
+fn a_computed_constant_is_made_when_it_is_loaded_and_not_when_it_is_planned() -> opdock::Result<()>
+{
+    let (made, calls) = std::sync::mpsc::channel();
+    let constant =
+        opdock::Constant::computed(opdock::TensorType::new(DType::F32, [2]), move |bytes| {
+            bytes.copy_from_slice(bytemuck::bytes_of(&[1f32, -2.0]));
+            made.send(()).unwrap();
+        })?;
+    let (workspace, mut graph) = (cpu(), Graph::new());
+    let x = graph.constant("x", constant);
+    let y = graph.neg(x)?;
+    let _plan = workspace.plan(&graph, [y])?;
+    assert_eq!(calls.try_iter().count(), 0);
+    for _ in 0..2 {
+        assert_eq!(evaluate(&workspace, &graph, &[y]), [[-1.0, 2.0]]);
+    }
+    assert_eq!(calls.try_iter().count(), 1);
+    Ok(())
+}

@@ -37,7 +37,12 @@ impl Program {
             KERNELS.iter().find(|kernel| kernel.path.strip_suffix(".cu") == Some(self.file));
         let kernel =
             kernel.ok_or_else(|| Error::internal(format_args!("no kernel {}", self.file)))?;
-        Ok(format!("#define KERNEL {}\n{}#line 1\n{}", self.name(), self.defines, crate::tuning::text(kernel.path, kernel.text)))
+        Ok(format!(
+            "#define KERNEL {}\n{}#line 1\n{}",
+            self.name(),
+            self.defines,
+            crate::tuning::text(kernel.path, kernel.text)
+        ))
     }
 }
 
@@ -78,7 +83,9 @@ impl Compiler {
         if crate::settings::knob("T_VERBOSE", 0) == 1 {
             options.push("--ptxas-options=-v".into()); // TUNING
         }
-        let headers = Vec::from_iter(HEADERS.iter().map(|header| crate::tuning::text(header.path, header.text)));
+        let headers = Vec::from_iter(
+            HEADERS.iter().map(|header| crate::tuning::text(header.path, header.text)),
+        );
         let setting = digest((headers, &options, nvrtc.version.to_string()));
         Self { nvrtc: nvrtc.clone(), options, cache_dir, setting }
     }
@@ -96,7 +103,8 @@ impl Compiler {
             let (folder, path) = place.as_ref().unwrap();
             fs::create_dir_all(folder).unwrap();
             fs::write(path.with_extension("cu"), &source[..source.find("#line").unwrap()]).unwrap();
-            fs::write(path.with_extension("log"), format!("{:?} {log}\n", began.elapsed())).unwrap();
+            fs::write(path.with_extension("log"), format!("{:?} {log}\n", began.elapsed()))
+                .unwrap();
         }
         tracing::debug!("compiled {name} {log}");
         if let Some((folder, path)) = &place

@@ -12,6 +12,7 @@ pub mod rope;
 pub mod routing;
 pub mod rows;
 pub mod sort;
+pub mod training;
 pub mod walk;
 
 use opdock_sdk::Tensor;

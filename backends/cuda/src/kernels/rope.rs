@@ -24,9 +24,13 @@ pub struct Rotation<'a> {
 impl<'a> Rotation<'a> {
     /// Also gives what the node turns, and how it pairs values.
     pub fn of(node: &'a Node) -> Result<(Self, &'a Tensor, RopePairs), Refusal> {
-        let Op::Rope { x, positions, factors, base, pairs, dims, freq_scale } = node.op()? else {
+        let (Op::Rope { x, positions, factors, base, pairs, dims, freq_scale }
+        | Op::RopeBack { grad: x, positions, factors, base, pairs, dims, freq_scale }) =
+            node.op()?
+        else {
             return Err(Refusal::NoKernel);
         };
+        let freq_scale = if node.op == "rope_back" { -freq_scale } else { freq_scale };
         let (positions, width) = (Some(positions), x.row_len());
         Ok((
             Self { positions, factors, width, dims: dims.unwrap_or(width), base, freq_scale },

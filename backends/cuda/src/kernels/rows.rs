@@ -8,28 +8,32 @@ use crate::driver::adapter::Caps;
 use crate::launch::{Kernel, Launch, Params, Selection, Span, View, require};
 
 /// Memory, and its strides along the axes of x.
-struct Operand {
+pub struct Operand {
     view: View,
     strides: Vec<usize>,
 }
 
 impl Operand {
-    fn broadcast(tensor: &Tensor, shape: &[usize]) -> Self {
+    pub fn new(span: impl Into<Span>, dtype: DType, strides: Vec<usize>) -> Self {
+        Self { view: View::new(span, dtype, &[]), strides }
+    }
+
+    pub fn broadcast(tensor: &Tensor, shape: &[usize]) -> Self {
         Self { view: tensor.into(), strides: tensor.broadcast_strides(shape).into() }
     }
 
-    fn dense(span: impl Into<Span>, ty: &TensorType) -> Self {
-        Self { view: View::new(span, ty.dtype, &[]), strides: ty.dense_strides().into() }
+    pub fn dense(span: impl Into<Span>, ty: &TensorType) -> Self {
+        Self::new(span, ty.dtype, ty.dense_strides().into())
     }
 }
 
 /// `results` is the type that gives the result's strides along the outer axes of `ty`.
-fn over_rows(
+pub fn over_rows(
     function: &str,
     ty: &TensorType,
     [x, other]: [Option<Operand>; 2],
     attr: f32,
-    (out, results): (&Tensor, &TensorType),
+    (out, results): (impl Into<Span>, &TensorType),
     caps: &Caps,
 ) -> Launch {
     // With few rows latency counts, and a thread takes one round of loads. With many, barriers do.
@@ -52,6 +56,12 @@ fn over_rows(
             "walk",
             Walk::new(ty.outer_shape(), [&x.1, &other.1, &results.dense_strides()]).fields(),
         )
+}
+
+/// The sum of each row, as dense f32.
+pub fn sums(ty: &TensorType, x: Operand, out: impl Into<Span>, caps: &Caps) -> Launch {
+    let results = TensorType::new(DType::F32, ty.outer_shape());
+    over_rows("sum_rows", ty, [Some(x), None], 0.0, (out, &results), caps)
 }
 
 /// An op that gives four bytes for each row.
@@ -90,14 +100,7 @@ pub fn sum(x: &Tensor, out: &Tensor, caps: &Caps) -> Selection {
             .write("out", &parts)
             .nested("walk", walk.fields()),
     );
-    kernel.push(over_rows(
-        "sum_rows",
-        &ty,
-        [Some(Operand::dense(parts, &ty)), None],
-        0.0,
-        (out, out),
-        caps,
-    ));
+    kernel.push(sums(&ty, Operand::dense(parts, &ty), out, caps));
     Ok(kernel)
 }
 

@@ -20,13 +20,19 @@ const SINGLE_NODES: &[&str] = &[
     "cast i64[3] dtype=f16",
     "cont f16[3,5]",
     "conv_2d f16[4,3,3,3] f32[1,3,8,8] stride=1,1 padding=1,1 dilation=1,1",
+    "cross_entropy_loss f16[3,100] i32[3]",
+    "cross_entropy_loss_back f32[1] f32[3,100] i64[3]",
     "cumsum f16[3,100]",
+    "flash_attn_back f32[5,2,64] f32[2,5,64] f16[1,7,64] f16[1,7,64] f32[5,2] f32[5,2] scale=0.5",
     "gated_delta_net f32[4,2,128] f32[4,2,128] f32[4,2,128] f32[4,2] f32[4,2] f32[2,128,128]",
     "get_rows q3_k[9,256] i32[2]",
     "get_rows const:f32[9,256] i32[2]",
+    "get_rows_back f32[2,8] i32[2] rows=9",
     "mul_mat q8_0[64,256] f32[64,256]",
+    "opt_step_sgd f32[9] f16[9] f32[1]",
     "out_prod q4_0[40,64] f32[40,64]",
     "pool_2d f32[1,3,8,8] mode=max kernel=2,2 stride=2,2 padding=0,0",
+    "pool_2d_back f32[1,3,4,4] f32[1,3,8,8] mode=max kernel=2,2 stride=2,2 padding=0,0",
     "silu f16[4096]",
     "ssm_conv f32[8,7] f32[8,4]",
     "sub bf16[3,5] f32[5]",
@@ -73,8 +79,10 @@ fn every_source_compiles_for_the_oldest_the_newest_and_hopper() {
     let mut architectures = vec![75, 90, *nvrtc.architectures.iter().max().unwrap()];
     architectures.retain(|&a| a == crate::settings::knob("T_ARCH", a));
     for architecture in architectures {
-        let compiler = Compiler::new(&nvrtc, architecture, std::env::var_os("T_CACHE").map(Into::into));
-        let programs: HashSet<_> = all_launches(&caps(architecture)).iter().map(Launch::program).collect();
+        let compiler =
+            Compiler::new(&nvrtc, architecture, std::env::var_os("T_CACHE").map(Into::into));
+        let programs: HashSet<_> =
+            all_launches(&caps(architecture)).iter().map(Launch::program).collect();
         let failures: Vec<_> =
             programs.par_iter().filter_map(|program| compiler.cubin(program).err()).collect();
         assert!(failures.is_empty(), "sm_{architecture}: {failures:#?}");

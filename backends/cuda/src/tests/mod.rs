@@ -53,7 +53,8 @@ fn parse(graph: &str) -> Vec<Node> {
             None => fresh(word.parse().unwrap(), Role::Input),
         };
         let schema = Schema::find(op).unwrap();
-        let mut inputs = Vec::from_iter(inputs.iter().map(|&word| (word != "-").then(|| input(word))));
+        let mut inputs =
+            Vec::from_iter(inputs.iter().map(|&word| (word != "-").then(|| input(word))));
         inputs.resize(schema.inputs.len(), None);
         let types = inputs.iter().map(|input| input.as_ref().map(|tensor| &tensor.ty));
         let results = Op::parse(op, types, &attrs).and_then(|op| op.infer()).expect(line);

@@ -15,6 +15,8 @@ use crate::{output, placement};
 
 /// The window, unless `--context` gives another.
 const WINDOW: usize = 512;
+/// The fewest tokens of which the second half has one to score.
+const SHORTEST: usize = 3;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,21 +30,33 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
     let workspace = global.workspace()?;
     let unreadable = || format!("cannot read {} as UTF-8 text", args.text.display());
     let text = std::fs::read_to_string(&args.text).with_context(unreadable)?;
+    if text.contains('\r') {
+        output::note(
+            "note: the text has carriage returns, which are scored like any other character",
+        );
+    }
     let model = args.model.open()?;
     let tokenizer = Tokenizer::load(model.checkpoint())?;
     let (start, tokens) =
         (tokenizer.encode("")?, tokenizer.encode(text.trim_start_matches('\u{feff}'))?);
+    ensure!(
+        tokens.len() >= SHORTEST,
+        "{} has {} tokens, too few to score",
+        args.text.display(),
+        tokens.len()
+    );
     let mut context = model.context(
         workspace,
         ContextOptions { all_logits: true, ..args.model.options(&model, WINDOW) },
     )?;
     let window = context.length().min(tokens.len());
-    ensure!(window >= 3, "a window of {window} tokens is too short to score");
+    ensure!(window >= SHORTEST, "a context of {window} tokens is too short to score");
     context.check_tokens(&tokens)?;
     placement::load(&mut context, window / 2)?;
 
     let (mut surprise, mut scored) = (0.0, 0);
-    for tokens in tokens.chunks_exact(window) {
+    let bar = output::counting_bar(tokens.len() / window, "scoring");
+    for tokens in bar.wrap_iter(tokens.chunks_exact(window)) {
         // Where the model expects a start token, it takes the place of the window's first.
         let tokens = [&start, &tokens[start.len().min(window)..]].concat();
         let (unscored, rest) = tokens.split_at(window / 2);
@@ -58,6 +72,7 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
         }
     }
     let perplexity = (surprise / scored as f64).exp();
+    ensure!(!perplexity.is_nan(), "the model's logits are not finite; its weights may be damaged");
     if global.json {
         Ok(output::json(&json!({ "perplexity": perplexity, "tokens": scored }))?)
     } else {

@@ -32,6 +32,11 @@ fn integers(graph: &Graph, value: Value, random: &mut Rng) -> Result<Box<dyn Fn(
         let shape = |tensor| graph.ty(tensor).map(|ty| &ty.shape);
         let limit = match node.op()? {
             Op::GetRows { table, .. } => shape(table)?[shape(table)?.len() - 2],
+            Op::GetRowsBack { rows, .. } => rows,
+            Op::CrossEntropyLoss { logits, .. } | Op::CrossEntropyLossBack { logits, .. } => {
+                shape(logits)?[1]
+            }
+            Op::OptStepAdamw { .. } => return Ok(Box::new(|_| 1)),
             Op::SetRows { dst: rows, ids, .. }
             | Op::MulMatId { w: rows, ids, .. }
             | Op::AddId { bias: rows, ids, .. }
@@ -47,7 +52,7 @@ fn integers(graph: &Graph, value: Value, random: &mut Rng) -> Result<Box<dyn Fn(
                 return Ok(Box::new(move |_| run as i64));
             }
             // Causal ranges, with the queries as the last of the keys.
-            Op::FlashAttn { q, k, .. } => {
+            Op::FlashAttn { q, k, .. } | Op::FlashAttnBack { q, k, .. } => {
                 let earlier = shape(k)?[1] as i64 - shape(q)?[1] as i64;
                 return Ok(Box::new(move |at| {
                     if at % 2 == 0 { 0 } else { (earlier + at as i64 / 2 + 1).max(0) }

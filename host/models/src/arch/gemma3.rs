@@ -1,15 +1,14 @@
 //! Gemma 3's text model: a norm on both sides of each block, and a window in five layers of six.
 
+use opdock::Value;
 use opdock::ops::RopePairs;
-use opdock::{Array, Value};
 
 use super::Architecture;
 use crate::config::{Activation, Config, Keys, Pattern, Rope, Window};
 use crate::error::Result;
 use crate::files::StoredTensor;
 use crate::net::Net;
-use crate::weights::convert::floats;
-use crate::weights::{Layout, Name};
+use crate::weights::{Converted, Layout, Name};
 
 pub(super) const GEMMA3: Architecture = Architecture {
     name: "gemma3",
@@ -40,8 +39,8 @@ pub(super) const GEMMA3: Architecture = Architecture {
 };
 
 /// A norm's stored gain is what is added to 1.
-pub(super) fn gains_from_zero(name: Name, tensor: &StoredTensor) -> Option<Result<Array>> {
-    name.part.ends_with("norm").then(|| floats(tensor, |gain| gain + 1.0))
+pub(super) fn gains_from_zero(name: Name, tensor: &StoredTensor) -> Option<Result<Converted>> {
+    name.part.ends_with("norm").then(|| Converted::floats(tensor, |gain| gain + 1.0))
 }
 
 fn configure(keys: &Keys, config: &mut Config) -> Result<()> {

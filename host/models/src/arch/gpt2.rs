@@ -1,15 +1,14 @@
 //! GPT-2: learned positions, layer norms, and one product for queries, keys and values.
 
+use opdock::Value;
 use opdock::ops::RopePairs;
-use opdock::{Array, Value};
 
 use super::Architecture;
 use crate::config::{Activation, Config, Keys};
 use crate::error::Result;
 use crate::files::StoredTensor;
 use crate::net::Net;
-use crate::weights::convert::{copied, transposed};
-use crate::weights::{Layout, Name};
+use crate::weights::{Converted, Layout, Name};
 
 pub(super) const GPT2: Architecture = Architecture {
     name: "gpt2",
@@ -37,8 +36,9 @@ pub(super) const GPT2: Architecture = Architecture {
 };
 
 /// The layers' matrices are `[inputs, outputs]`.
-fn convert(name: Name, tensor: &StoredTensor) -> Option<Result<Array>> {
-    (name.layer.is_some() && tensor.shape.len() == 2).then(|| copied(tensor).and_then(transposed))
+fn convert(name: Name, tensor: &StoredTensor) -> Option<Result<Converted>> {
+    (name.layer.is_some() && tensor.shape.len() == 2)
+        .then(|| Converted::copied(tensor).map(Converted::transposed))
 }
 
 fn configure(keys: &Keys, config: &mut Config) -> Result<()> {

@@ -1,15 +1,14 @@
 //! gpt-oss: attention sinks, a window in every other layer, and experts with biases and a clamped GLU.
 
 use opdock::ops::RopePairs;
-use opdock::{Array, Graph, Op, Unary, Value};
+use opdock::{Graph, Op, Unary, Value};
 
 use super::Architecture;
 use crate::config::{Activation, Config, Keys, Pattern, Window};
 use crate::error::Result;
-use crate::files::{StoredTensor, mxfp4};
+use crate::files::StoredTensor;
 use crate::net::Net;
-use crate::weights::convert::{columns, copied, floats, transposed};
-use crate::weights::{Layout, Name};
+use crate::weights::{Converted, Layout, Name};
 
 pub(super) const GPT_OSS: Architecture = Architecture {
     name: "gpt-oss",
@@ -44,20 +43,19 @@ const CLAMPED: Activation = Activation { plain: Graph::gelu_quick, gated: clampe
 
 /// The gate's outputs alternate with up's. The experts' matrices are `[inputs, outputs]`, unless
 /// they are quantised.
-fn convert(name: Name, tensor: &StoredTensor) -> Option<Result<Array>> {
+fn convert(name: Name, tensor: &StoredTensor) -> Option<Result<Converted>> {
     let (first, step) = match name.part {
         "ffn_gate_exps" => (0, 2),
         "ffn_up_exps" => (1, 2),
         "ffn_down_exps" => (0, 1),
         _ => return None,
     };
-    if let Some(blocks) = mxfp4::rows(tensor, first, step) {
-        return Some(blocks.map_err(Into::into));
+    if let Some(blocks) = Converted::mxfp4_rows(tensor, first, step) {
+        return Some(Ok(blocks));
     }
-    let ours = |whole| columns(whole, first, step);
     Some(match name.kind {
-        "bias" => floats(tensor, |value| value).and_then(ours),
-        _ => copied(tensor).and_then(ours).and_then(transposed),
+        "bias" => Converted::floats(tensor, |value| value).map(|whole| whole.columns(first, step)),
+        _ => Converted::copied(tensor).map(|whole| whole.columns(first, step).transposed()),
     })
 }
 

@@ -1,6 +1,6 @@
 //! Qwen3.5's text model: gated delta nets, with gated attention in every fourth layer.
 
-use opdock::{Array, TensorType, Value};
+use opdock::Value;
 
 use super::Architecture;
 use super::llama::QWEN2;
@@ -8,8 +8,7 @@ use crate::config::{Config, DeltaNet, Keys};
 use crate::error::Result;
 use crate::files::StoredTensor;
 use crate::net::Net;
-use crate::weights::convert::floats;
-use crate::weights::{Layout, Name};
+use crate::weights::{Converted, Layout, Name};
 
 pub(super) const QWEN35: Architecture = Architecture {
     name: "qwen35",
@@ -39,13 +38,10 @@ pub(super) const QWEN35: Architecture = Architecture {
 pub(super) const QWEN35_MOE: Architecture =
     Architecture { name: "qwen35moe", model_types: &["qwen3_5_moe_text", "qwen3_5_moe"], ..QWEN35 };
 
-fn convert(name: Name, tensor: &StoredTensor) -> Option<Result<Array>> {
-    let squeezed = |shape: &[usize]| {
-        let values = floats(tensor, |value| value)?;
-        Ok(Array::from_bytes(TensorType::new(values.dtype, shape), values.into_bytes())?)
-    };
+fn convert(name: Name, tensor: &StoredTensor) -> Option<Result<Converted>> {
+    let squeezed = |shape: &[usize]| Ok(Converted::floats(tensor, |value| value)?.reshaped(shape));
     match (name.part, &tensor.shape[..]) {
-        ("ssm_a", _) => Some(floats(tensor, |logarithm| -logarithm.exp())),
+        ("ssm_a", _) => Some(Converted::floats(tensor, |logarithm| -logarithm.exp())),
         ("ssm_conv1d", &[channels, 1, taps]) => Some(squeezed(&[channels, taps])),
         ("ffn_gate_inp_shexp", &[1, width]) => Some(squeezed(&[width])),
         ("ssm_norm", _) => None,

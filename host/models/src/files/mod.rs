@@ -31,7 +31,7 @@ pub struct StoredTensor {
     pub(crate) offset: usize,
     len: usize,
     /// The exponents of an MXFP4 tensor in safetensors, whose own bytes are only the codes.
-    scales: Option<Box<Self>>,
+    pub(crate) scales: Option<Box<Self>>,
 }
 
 impl StoredTensor {

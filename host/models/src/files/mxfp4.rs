@@ -2,8 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use opdock::{Array, DType, TensorType};
-
 use super::{StoredTensor, Tensors};
 
 /// The bytes of one block's codes.
@@ -29,25 +27,26 @@ pub(super) fn pair_up(mut halves: BTreeMap<String, StoredTensor>) -> Result<Tens
     Ok(tensors)
 }
 
-/// Every `step`th row from `first`, as GGUF's blocks: an exponent, then 16 bytes, of which byte `j`
-/// holds the values `j` and `j + 16`. In safetensors it holds `2j` and `2j + 1`.
-pub(crate) fn rows(
-    tensor: &StoredTensor,
+/// Writes every `step`th row from `first` as GGUF's blocks: an exponent, then 16 bytes, of which
+/// byte `j` holds the values `j` and `j + 16`. In safetensors it holds `2j` and `2j + 1`.
+pub(crate) fn write_rows(
+    codes: &StoredTensor,
+    scales: &StoredTensor,
     first: usize,
     step: usize,
-) -> Option<opdock::Result<Array>> {
-    let scales = tensor.scales.as_ref()?;
-    let blocks = scales.shape.last()?.max(&1);
-    let rows = tensor.bytes().chunks(blocks * CODES).zip(scales.bytes().chunks(*blocks));
-    let mut bytes = Vec::with_capacity(tensor.size() / step);
-    for (codes, exponents) in rows.skip(first).step_by(step) {
-        for (codes, &exponent) in codes.chunks(CODES).zip(exponents) {
-            let code = |index: usize| (codes[index / 2] >> (index % 2 * 4)) & 15;
-            bytes.push(exponent);
-            bytes.extend((0..CODES).map(|index| code(index) | (code(index + CODES) << 4)));
+    out: &mut [u8],
+) {
+    let blocks = scales.shape[scales.shape.len() - 1];
+    let rows = codes.bytes().chunks(blocks * CODES).zip(scales.bytes().chunks(blocks));
+    let stored = rows
+        .skip(first)
+        .step_by(step)
+        .flat_map(|(codes, exponents)| codes.chunks(CODES).zip(exponents));
+    for (block, (codes, &exponent)) in out.chunks_exact_mut(1 + CODES).zip(stored) {
+        let code = |index: usize| (codes[index / 2] >> (index % 2 * 4)) & 15;
+        block[0] = exponent;
+        for (index, byte) in block[1..].iter_mut().enumerate() {
+            *byte = code(index) | (code(index + CODES) << 4);
         }
     }
-    let mut shape = tensor.shape.clone();
-    shape[tensor.shape.len() - 2] /= step;
-    Some(Array::from_bytes(TensorType::new(DType::MXFP4, shape), bytes))
 }

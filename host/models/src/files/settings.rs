@@ -117,6 +117,17 @@ impl Setting for Vec<bool> {
     }
 }
 
+/// Token ids. A negative one means none.
+impl Setting for Vec<u32> {
+    const EXPECTED: &'static str = "a token id or a list of them";
+
+    fn from_value(value: &Value) -> Option<Self> {
+        let ids = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        let ids = ids.iter().filter(|id| id.as_f64().is_none_or(|id| id >= 0.0));
+        ids.map(|id| Some(usize::from_value(id)? as u32)).collect()
+    }
+}
+
 impl Setting for Vec<String> {
     const EXPECTED: &'static str = "a list of names";
 

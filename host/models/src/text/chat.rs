@@ -67,7 +67,7 @@ impl ChatTemplate {
     /// Python's Jinja reads any line ending as `\n`, and transformers gives it a `generation`
     /// block that only marks text.
     fn portable_source(&self) -> String {
-        let mut source = self.source.replace("\r\n", "\n");
+        let mut source = self.source.replace("\r\n", "\n").replace('\r', "\n");
         for (tag, plain) in [("generation", "if true"), ("endgeneration", "endif")] {
             for (open, close) in
                 [("{% ", " %}"), ("{%- ", " %}"), ("{% ", " -%}"), ("{%- ", " -%}")]
@@ -116,7 +116,7 @@ mod tests {
     #[test]
     fn templates_may_use_what_transformers_offers() {
         let source = "{{ bos_token }}{% for m in messages %}\r\n  {% generation %}{{ m.content.strip() | tojson }}\
-                      {% endgeneration %}{% endfor %}{{ strftime_now('%Y') | length }}\r\n{{ eos_token }}";
+                      {% endgeneration %}{% endfor %}{{ strftime_now('%Y') | length }}\r{{ eos_token }}";
         assert_eq!(render(source).unwrap(), "<s>\"a<b\"4\n</s>");
     }
 

@@ -37,11 +37,8 @@ pub(super) fn load(config: &Settings, folder: &Path) -> Result<Tokenizer> {
     let [bos_token, eos_token] = ["bos_token", "eos_token"]
         .map(|key| special_token(&options, key).or(special_token(&roles, key)).unwrap_or_default());
     let generation = Settings::read_if_present(&folder.join(GENERATION_CONFIG))?;
-    let ends = [config, &generation]
-        .into_iter()
-        .flat_map(end_ids)
-        .chain(inner.token_to_id(&eos_token))
-        .collect();
+    let mut ends = [end_ids(config)?, end_ids(&generation)?].concat();
+    ends.extend(inner.token_to_id(&eos_token));
     let template = template_source(folder, &options)?.map(|source| ChatTemplate {
         source,
         bos_token,
@@ -56,13 +53,9 @@ fn special_token(options: &Settings, key: &str) -> Option<String> {
     value.and_then(Value::as_str).map(str::to_owned)
 }
 
-/// `eos_token_id` is one id or a list.
-fn end_ids(settings: &Settings) -> impl Iterator<Item = u32> {
-    let ids = match settings.value("eos_token_id").or(settings.value("text_config/eos_token_id")) {
-        Some(Value::Array(ids)) => ids,
-        one => one.map_or(&[][..], std::slice::from_ref),
-    };
-    ids.iter().filter_map(|id| id.as_u64()?.try_into().ok())
+fn end_ids(settings: &Settings) -> Result<Vec<u32>> {
+    let ids = settings.get("eos_token_id")?.or(settings.get("text_config/eos_token_id")?);
+    Ok(ids.unwrap_or_default())
 }
 
 /// The template is a file of its own, a setting, or one of a list of named ones.

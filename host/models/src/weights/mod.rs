@@ -3,17 +3,19 @@
 //! Tensors stay in the mapped file where they can. Biases and other vectors that are no gains
 //! become f32, as the plugins' fusions want them.
 
-pub(crate) mod convert;
+mod convert;
 mod names;
 
 use std::collections::HashMap;
+use std::convert::identity;
 use std::sync::Arc;
 
-use opdock::{Array, Constant, DType, TensorType};
+use opdock::{Constant, DType};
 
+pub(crate) use self::convert::Converted;
 pub(crate) use self::names::Name;
 use crate::error::{Error, Result};
-use crate::files::{Checkpoint, StoredTensor, mxfp4};
+use crate::files::{Checkpoint, StoredTensor};
 
 /// How an architecture's safetensors differ from its GGUF tensors.
 pub(crate) struct Layout {
@@ -23,7 +25,7 @@ pub(crate) struct Layout {
     /// for a part, whatever its kind, or for a whole `part.kind`.
     pub(crate) renames: &'static [(&'static str, &'static str)],
     /// A tensor's values as GGUF would hold them, if they differ.
-    pub(crate) convert: fn(Name, &StoredTensor) -> Option<Result<Array>>,
+    pub(crate) convert: fn(Name, &StoredTensor) -> Option<Result<Converted>>,
 }
 
 impl Layout {
@@ -54,14 +56,19 @@ impl Weights {
             return Ok(constant.clone());
         }
         let stored_name = self.stored_name(name);
-        let constant = match shape {
+        let loaded = match shape {
             [Some(experts), ..] if stored_name.contains('*') => {
-                self.stack(&stored_name, *experts)?
+                // Safetensors keep each expert's matrix apart.
+                let expert = |index: usize| {
+                    self.require(&stored_name.replace('*', &index.to_string())).cloned()
+                };
+                let parts = (0..*experts).map(expert).collect::<Result<_>>()?;
+                Converted::stacked(parts).and_then(Converted::into_constant)
             }
-            _ => self
-                .load(name, self.require(&stored_name)?)
-                .map_err(|cause| self.error(&stored_name, format!("cannot be used: {cause}")))?,
+            _ => self.load(name, self.require(&stored_name)?),
         };
+        let constant =
+            loaded.map_err(|cause| self.error(&stored_name, format!("cannot be used: {cause}")))?;
         let found = &constant.shape;
         let fits = |(found, wanted): (&usize, &Option<usize>)| {
             *found > 0 && wanted.is_none_or(|wanted| wanted == *found)
@@ -104,34 +111,16 @@ impl Weights {
         let StoredTensor { dtype, ref shape, ref file, offset, .. } = *tensor;
         let is_vector = shape.len() == 1 || name.kind == "bias";
         let is_gain = name.part.ends_with("norm") && name.kind == "weight" && dtype.is_float();
-        Ok(match self.layout.and_then(|layout| (layout.convert)(name, tensor)) {
-            Some(converted) => converted?.into(),
+        match self.layout.and_then(|layout| (layout.convert)(name, tensor)) {
+            Some(converted) => converted?.into_constant(),
             None if is_vector && !is_gain && dtype != DType::F32 => {
-                convert::floats(tensor, |value| value)?.into()
+                Converted::floats(tensor, identity)?.into_constant()
             }
-            None => match mxfp4::rows(tensor, 0, 1) {
-                Some(blocks) => blocks?.into(),
-                None => Constant::mapped(dtype, shape.clone(), Arc::clone(file), offset)?,
+            None => match Converted::mxfp4_rows(tensor, 0, 1) {
+                Some(blocks) => blocks.into_constant(),
+                None => Ok(Constant::mapped(dtype, shape.clone(), Arc::clone(file), offset)?),
             },
-        })
-    }
-
-    /// Copies the experts' matrices, which safetensors keep apart, into one tensor.
-    fn stack(&self, pattern: &str, experts: usize) -> Result<Constant> {
-        let expert = |index: usize| self.require(&pattern.replace('*', &index.to_string()));
-        let parts = (0..experts).map(expert).collect::<Result<Vec<_>>>()?;
-        let first = expert(0)?;
-        if parts.iter().any(|part| (part.dtype, &part.shape) != (first.dtype, &first.shape)) {
-            return Err(
-                self.error(pattern, "differs in type or shape from one expert to another".into())
-            );
         }
-        let ty = TensorType::new(first.dtype, [&[experts], &first.shape[..]].concat());
-        Ok(Array::from_bytes(
-            ty,
-            parts.iter().map(|part| part.bytes()).collect::<Vec<_>>().concat(),
-        )?
-        .into())
     }
 
     fn error(&self, stored_name: &str, fault: String) -> Error {

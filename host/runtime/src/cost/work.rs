@@ -38,12 +38,16 @@ impl Work {
                 let unchosen = (1.0 - share(1, w.shape[0])).powf(ids.len() as f64);
                 product(partly(w, 1.0 - unchosen), w, results * w.row_len() as f64)
             }
-            Ok(Op::FlashAttn { q, k, v, ranges, .. }) => {
+            Ok(
+                Op::FlashAttn { q, k, v, ranges, .. } | Op::FlashAttnBack { q, k, v, ranges, .. },
+            ) => {
+                // The gradient takes seven products where attention takes two.
+                let passes = if node.op == "flash_attn" { 1.0 } else { 3.5 };
                 let (tokens, keys) = (q.shape[1], k.shape[1]);
                 let visible = ranges.map_or(1.0, |_| share(tokens, keys).clamp(VISIBLE_SHARE, 1.0));
                 let terms =
                     q.rows() as f64 * keys as f64 * visible * (k.row_len() + v.row_len()) as f64;
-                product(all - (size(k) + size(v)) * (1.0 - visible), k, terms)
+                product(all - (size(k) + size(v)) * (1.0 - visible), k, passes * terms)
             }
             Ok(Op::GatedDeltaNet { q, .. }) => product(all, q, 3.0 * results * q.row_len() as f64),
             Ok(Op::GetRows { table, ids }) => moving(partly(table, share(ids.len(), table.rows()))),

@@ -1,7 +1,8 @@
 //! Constants and state: the tensors that stay on a device from run to run.
 
+use std::fmt;
 use std::ops::{Deref, Range};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use memmap2::Mmap;
 use opdock_ops::{DType, Dims, TensorType};
@@ -19,6 +20,25 @@ pub struct Constant(Arc<Source>);
 enum Source {
     Owned(Array),
     Mapped { ty: TensorType, file: Arc<Mmap>, offset: usize },
+    Computed { ty: TensorType, recipe: Recipe, kept: OnceLock<Vec<u8>> },
+}
+
+type Fill = dyn Fn(&mut [u8]) + Send + Sync;
+
+struct Recipe(Box<Fill>);
+
+impl Recipe {
+    fn write(&self, bytes: &mut [u8]) {
+        if !bytes.is_empty() {
+            self.0(bytes);
+        }
+    }
+}
+
+impl fmt::Debug for Recipe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Recipe")
+    }
 }
 
 impl Constant {
@@ -38,6 +58,29 @@ impl Constant {
             ));
         }
         Ok(Self(Arc::new(Source::Mapped { ty, file, offset })))
+    }
+
+    /// A dense tensor whose bytes `fill` writes each time that a device loads it. Planning does not
+    /// call it, and the host keeps a copy only if the bytes are asked for in another way.
+    pub fn computed(
+        ty: TensorType,
+        fill: impl Fn(&mut [u8]) + Send + Sync + 'static,
+    ) -> Result<Self> {
+        ty.validate()?;
+        let (recipe, kept) = (Recipe(Box::new(fill)), OnceLock::new());
+        Ok(Self(Arc::new(Source::Computed { ty, recipe, kept })))
+    }
+
+    /// The same values, in memory that goes with the result if they had to be computed.
+    pub(crate) fn at_hand(&self) -> Result<Self> {
+        match &*self.0 {
+            Source::Computed { ty, recipe, kept } if kept.get().is_none() => {
+                let mut array = Array::zeros(ty.clone())?;
+                recipe.write(array.as_bytes_mut());
+                Ok(array.into())
+            }
+            _ => Ok(self.clone()),
+        }
     }
 
     /// Equal for clones, and for nothing else while one is alive.
@@ -88,7 +131,7 @@ impl Deref for Constant {
     fn deref(&self) -> &TensorType {
         match &*self.0 {
             Source::Owned(array) => array,
-            Source::Mapped { ty, .. } => ty,
+            Source::Mapped { ty, .. } | Source::Computed { ty, .. } => ty,
         }
     }
 }
@@ -102,6 +145,11 @@ impl Data for Constant {
         match &*self.0 {
             Source::Owned(array) => array.as_bytes(),
             Source::Mapped { ty, file, offset } => &file[*offset..][..ty.bytes()],
+            Source::Computed { ty, recipe, kept } => kept.get_or_init(|| {
+                let mut bytes = vec![0; ty.bytes()];
+                recipe.write(&mut bytes);
+                bytes
+            }),
         }
     }
 }

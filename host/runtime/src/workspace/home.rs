@@ -132,7 +132,7 @@ impl Home {
         }
         // The disk reads the next piece while the device takes this one.
         source.prefetch(0, LOAD_CHUNK);
-        upload(source, &self.region, self.form, |piece| {
+        upload(&source.at_hand()?, &self.region, self.form, |piece| {
             source.prefetch(piece.end, 2 * LOAD_CHUNK);
             // Reading one page maps its neighbours too, so the piece before goes again.
             source.release(piece.start.saturating_sub(LOAD_CHUNK)..piece.end);

@@ -156,7 +156,7 @@ impl Device for Pretender {
         if self.spec.refuses.contains(&node.op) {
             return Err(Refusal::because("asked to refuse"));
         }
-        kernels::select(node)
+        if self.spec.claims_all { Ok(()) } else { kernels::select(node) }
     }
 
     fn precision(&self, (): &()) -> Precision {

@@ -20,6 +20,8 @@ pub struct Spec {
     pub really_has: usize,
     /// Ops that it refuses.
     pub refuses: Vec<String>,
+    /// It claims every other op, which serves for plans that never run.
+    pub claims_all: bool,
     pub is_reduced: bool,
     /// It claims to import the host's memory, and then refuses to.
     pub claims_import: bool,
@@ -57,6 +59,7 @@ impl Default for Spec {
             alignment: 16,
             really_has: usize::MAX,
             refuses: Vec::new(),
+            claims_all: false,
             is_reduced: false,
             claims_import: false,
             panics_in: String::new(),

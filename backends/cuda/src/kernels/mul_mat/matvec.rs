@@ -63,7 +63,7 @@ pub fn takes(product: &Product, caps: &Caps) -> bool {
         None => product.x.rank() == 2 && columns(product) <= MOST_COLUMNS,
     };
     let tile_bytes = Format::of(product.w.dtype).bytes;
-    few && Room::find(product, tile_bytes, MOST_SUMS / columns(product), caps).is_some()
+    few && Room::find(product, tile_bytes, 2, caps).is_some()
 }
 
 /// One product's `Part`. `blame` counts among the launch's nodes.
@@ -104,11 +104,14 @@ pub fn select(norm: Option<Norm>, products: &[Product], caps: &Caps) -> Selectio
     let blocks_of = |product: &Product, bands: usize| product.m().div_ceil(BAND_ROWS * bands);
     let blocks = |bands| products.iter().map(|product| blocks_of(product, bands)).sum::<usize>();
     let most_bands = MOST_SUMS / columns / matrices;
+    let bytes = choices * matrices * blocks(1) * first.k().div_ceil(format.len) * format.bytes;
+    let each = if bytes >= knob("T_BIG", 0) << 20 { knob("T_BLOCKS", 1) } else { 1 };
     let bands = (1..most_bands)
-        .find(|&bands| choices * blocks(bands) <= caps.cores * knob("T_BLOCKS", 1))
+        .find(|&bands| choices * blocks(bands) <= caps.cores * each)
         .unwrap_or(most_bands);
     let tile_bytes = format.bytes.max(other_format.bytes);
-    let room = Room::find(first, tile_bytes, matrices * bands, caps).ok_or(Refusal::NoKernel)?;
+    let with_room = |bands| Some((bands, Room::find(first, tile_bytes, matrices * bands, caps)?));
+    let (bands, room) = (1..=bands).rev().find_map(with_room).ok_or(Refusal::NoKernel)?;
 
     let mut launch =
         Launch::new("mul_mat/matvec", blocks(bands), 32 * room.warps).blames(first.node);

@@ -4,7 +4,7 @@ mod report;
 mod rerun;
 
 use std::num::{NonZeroU64, NonZeroUsize};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use opdock::ops::Schema;
@@ -53,6 +53,8 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, global: &Global) -> Result<()> {
+    // A failed self-test would hide from the kit the very tier that is wrong.
+    let global = &Global { no_self_test: true, ..global.clone() };
     let registry = if args.worker { global.quiet_registry() } else { global.registry() }?;
     let cases = args.select(args.cases(&registry)?)?;
     if args.list {
@@ -72,14 +74,19 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
     let rerun = Rerun::of_this_command(threads.filter(|_| jobs > 1 && !args.in_process))?;
     let mut report = Report::new(&rerun, global);
     for device in &devices {
-        let mut tally = report.start(device.id(), cases.len());
+        let mut tally = report.start(device.id(), &cases);
         if args.in_process {
             let target = target(device.id());
-            cases.iter().try_for_each(|case| tally.add(case, target.check(case, || ())))?;
+            for case in &cases {
+                let (start, verdict) = (Instant::now(), target.check(case, || ()));
+                tally.add(case, verdict, start.elapsed())?;
+            }
         } else {
             let (timeout, worker) =
                 (Duration::from_secs(args.timeout.get()), || rerun.worker(device.id()));
-            workers::run(&cases, jobs, timeout, worker, |case, verdict| tally.add(case, verdict))?;
+            workers::run(&cases, jobs, timeout, worker, |case, verdict, time| {
+                tally.add(case, verdict, time)
+            })?;
         }
         tally.finish()?;
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish};
@@ -12,9 +12,6 @@ use serde_json::{Value as Json, json};
 use super::Rerun;
 use crate::global::Global;
 use crate::output;
-
-/// With `-v`, a log that has no progress bar gets the counts this often.
-const NOTE_EVERY: Duration = Duration::from_secs(10);
 
 /// The run so far.
 pub struct Report<'a> {
@@ -34,7 +31,16 @@ pub struct Tally<'a, 'b> {
     failed: BTreeMap<&'static str, usize>,
     unsupported: BTreeMap<String, usize>,
     bar: ProgressBar,
-    noted: Instant,
+    groups: BTreeMap<&'static str, Progress>,
+}
+
+/// How far a group of cases is.
+#[derive(Default)]
+struct Progress {
+    cases: usize,
+    done: usize,
+    /// Summed over the workers.
+    time: Duration,
 }
 
 pub fn list(cases: &[Case], as_json: bool) -> Result<()> {
@@ -50,8 +56,10 @@ impl<'a> Report<'a> {
         Self { rerun, global, counts: Vec::new(), failures: Vec::new() }
     }
 
-    pub fn start<'b>(&'b mut self, device: &'b str, cases: usize) -> Tally<'a, 'b> {
-        let bar = ProgressBar::new(cases as u64).with_finish(ProgressFinish::AndClear);
+    pub fn start<'b>(&'b mut self, device: &'b str, cases: &[Case]) -> Tally<'a, 'b> {
+        let bar = ProgressBar::new(cases.len() as u64).with_finish(ProgressFinish::AndClear);
+        let mut groups = BTreeMap::<_, Progress>::new();
+        cases.iter().for_each(|case| groups.entry(case.group).or_default().cases += 1);
         Tally {
             report: self,
             device,
@@ -59,7 +67,7 @@ impl<'a> Report<'a> {
             failed: BTreeMap::new(),
             unsupported: BTreeMap::new(),
             bar,
-            noted: Instant::now(),
+            groups,
         }
     }
 
@@ -83,7 +91,7 @@ impl<'a> Report<'a> {
 }
 
 impl Tally<'_, '_> {
-    pub fn add(&mut self, case: &Case, verdict: Verdict) -> io::Result<()> {
+    pub fn add(&mut self, case: &Case, verdict: Verdict, time: Duration) -> io::Result<()> {
         self.bar.inc(1);
         match verdict {
             Verdict::Passed => self.passed += 1,
@@ -93,13 +101,13 @@ impl Tally<'_, '_> {
                 self.add_failure(case, failure)?;
             }
         }
-        if self.report.global.verbose > 0
-            && self.bar.is_hidden()
-            && self.noted.elapsed() > NOTE_EVERY
-        {
-            self.noted = Instant::now();
-            let (done, failed) = (self.bar.position(), self.failed.values().sum::<usize>());
-            output::note(format_args!("{}: {done} cases so far, {failed} failed", self.device));
+        let group = self.groups.entry(case.group).or_default();
+        (group.done, group.time) = (group.done + 1, group.time + time);
+        if self.report.global.verbose > 0 && group.done == group.cases {
+            let (name, failed) = (case.group, self.failed.get(case.group).unwrap_or(&0));
+            let (device, cases, seconds) = (self.device, group.cases, group.time.as_secs_f64());
+            let line = format!("{device} {name}: {cases} cases, {failed} failed, {seconds:.1} s");
+            self.bar.suspend(|| output::note(line));
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use crate::commands::supports::{Question, parse_attr, parse_input};
 
 /// The ops that cannot take `*[4,256]` for each required input and 1 for each required attribute,
 /// written as the arguments of `opdock supports`.
-const SAMPLES: [(&str, &str); 21] = [
+const SAMPLES: [(&str, &str); 30] = [
     ("reshape", "*[4,256] shape=2,512"),
     ("permute", "*[2,4,256] axes=1,0,2"),
     ("slice", "*[4,256] axis=0 start=1 stop=3"),
@@ -30,6 +30,15 @@ const SAMPLES: [(&str, &str); 21] = [
     ("conv_2d", "*[8,2,1,256] f32[1,2,8,256]"),
     ("pool_2d", "*[1,2,8,256] padding=0,0"),
     ("group_norm", "*[1,2,8,256]"),
+    ("rope_back", "*[4,2,256] i32[4] base=10000"),
+    ("get_rows_back", "*[4,256] i32[4] rows=16"),
+    ("repeat_back", "*[4,256] shape=1,256"),
+    ("pool_2d_back", "*[1,2,8,256] *[1,2,8,256] padding=0,0"),
+    ("flash_attn_back", "f32[8,4,64] f32[4,8,64] *[2,8,64] *[2,8,64] f32[8,4] f32[8,4]"),
+    ("cross_entropy_loss", "*[4,256] i32[4]"),
+    ("cross_entropy_loss_back", "f32[1] *[4,256] i32[4]"),
+    ("opt_step_sgd", "f32[4,256] *[4,256] f32[1]"),
+    ("opt_step_adamw", "f32[4,256] *[4,256] f32[4,256] f32[4,256] f32[1] i32[1]"),
 ];
 
 /// The node for this op and dtype. The op's definition may still rule that dtype out.

@@ -1,0 +1,82 @@
+#!/usr/bin/env bash
+# Run the checks and the benchmarks on a machine with a GPU. A part that fails stops no other.
+#
+#   gpu.sh [PART...]      all of them by default
+#
+#   check     every conformance case
+#   tiers     the cases of products and attention, in Vulkan's other two tiers
+#   large     tensors past 4 GiB (17 GiB of memory)
+#   logits    a real model's logits against the CPU's
+#   models    prefill and decode of four synthetic models (40 GB of disk)
+#   depth     decode with 8,192 tokens in the cache
+#   unary     f16 unary ops over 1 GiB
+#
+#   OPDOCK    the command [target/release/opdock]
+#   DEVICE    [vulkan]
+#   FLAGS     more flags for every call
+#   MODELS    the folder of the synthetic models, which are written if missing [~/.cache/opdock-peers/gpu]
+#   REAL      the model for `logits` [HuggingFaceTB/SmolLM2-135M-Instruct]
+#   UNARY     the ops for `unary` [neg silu gelu gelu_erf tanh exp log sin]
+#
+# Needs Python with numpy and safetensors.
+set -uo pipefail
+here=$(dirname "$(readlink -f "$0")")
+program=${OPDOCK:-$here/../target/release/opdock}
+device=${DEVICE:-vulkan}
+models=${MODELS:-$HOME/.cache/opdock-peers/gpu}
+read -ra flags <<<"--device $device ${FLAGS:-}"
+declare -A recipes=(
+  [1b]="llama-1b q4_k_m" [8b]="llama-8b q4_k_m" [8bf16]="llama-8b f16" [moe]="moe-30b q4_k_m"
+)
+status=0
+
+opdock() { "$program" "$@" "${flags[@]}" || status=1; }
+# Most of a first run is the driver's compiler, so every core gets a worker.
+check() { opdock check --jobs "$(nproc)" "$@"; }
+
+bench() {
+  local file=$models/$1.gguf shape mix
+  read -r shape mix <<<"${recipes[$1]}"
+  if [ ! -e "$file" ]; then
+    mkdir -p "$models"
+    python3 "$here/synth_gguf.py" "$shape" "$mix" "$file.part" && mv "$file.part" "$file"
+  fi
+  echo "$shape $mix ${*:2}"
+  opdock bench -m "$file" "${@:2}"
+}
+
+unary() {
+  PYTHONPATH=$here python3 - "$program" "$1" "${flags[@]}" <<'PYTHON' || status=1
+import sys
+from graphs import Opdock, one_op
+
+program, op, *flags = sys.argv[1:]
+seconds = Opdock(program, flags).seconds(one_op(op, ("f16", [1 << 29])))
+print(f"{op:11} {2**31 / seconds / 1e12:.2f} TB/s in and out")
+PYTHON
+}
+
+[ $# -gt 0 ] || set -- check tiers large logits models depth unary
+for part; do
+  echo "== $part (at $SECONDS s)"
+  case $part in
+    check) check ;;
+    tiers)
+      for tier in coopmat=off coopmat2=on; do
+        [[ $device == vulkan* ]] || break
+        echo "$tier"
+        check --op mul_mat,mul_mat_id,out_prod,flash_attn --option "vulkan.$tier"
+      done
+      ;;
+    large) opdock check --large --case large --jobs 1 ;;
+    logits)
+      python3 "$here/compare_logits.py" "${REAL:-HuggingFaceTB/SmolLM2-135M-Instruct}" \
+        --opdock "$program" "${flags[@]}" || status=1
+      ;;
+    models) for model in 1b 8b 8bf16 moe; do bench $model; done ;;
+    depth) bench 8b -p 0 --depth 8192 ;;
+    unary) for op in ${UNARY:-neg silu gelu gelu_erf tanh exp log sin}; do unary "$op"; done ;;
+    *) sed -n '2,/^set /s/^# \?//p' "$0" && exit 2 ;;
+  esac
+done
+exit $status
