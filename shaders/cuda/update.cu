@@ -9,12 +9,13 @@ DEVICE void run(const Params& p) {
     float change = load(p.grad.dtype, p.grad.start + at[0]) * (p.factor.present() ? p.factor.get(0) : 1);
     if (p.step.present()) {
         // Updates a moment, and gives it without its bias.
-        auto average = [&](const auto& moment, float sample) {
+        auto average = [&](int which, float sample) {
+            const auto& moment = p.moments[which];
             float& value = ((float*)moment.values)[index];
             value = moment.old * value + moment.fresh * sample;
             return value / -expm1f(moment.logarithm * p.step.integer(0));
         };
-        change = average(p.moments[0], change) / (sqrtf(average(p.moments[1], change * change)) + p.eps);
+        change = average(0, change) / (sqrtf(average(1, change * change)) + p.eps);
     }
     float& param = ((float*)p.param)[index];
     param -= p.rate.get(0) * (change + p.weight_decay * param);

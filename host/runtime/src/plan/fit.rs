@@ -114,6 +114,12 @@ impl<'a> Fitter<'a> {
                 .copied()
                 .max_by_key(|&device| loads[device].working)
                 .unwrap_or(0);
+            tracing::debug!(
+                "a draft is {} over the budget of devices {:?}, with {} of new homes there",
+                Bytes(excess),
+                budget.devices,
+                Bytes(homes)
+            );
             if draft.layout.shared_bytes > 0 {
                 may_share = false;
             } else if homes >= excess {

@@ -216,6 +216,10 @@ impl<'a> Search<'a> {
             };
             let is_small = duplicates(tariff.is_cpu, datum.bytes);
             match (&datum.holding, at.origin()) {
+                // A borrowed state takes room for each node that touches it.
+                (Holding::State(_), Some(home)) if home != device && at.has(device) => {
+                    borrowed += datum.bytes;
+                }
                 _ if at.has(device) => {}
                 (Holding::Constant(_), origin) if !is_small && (streams || origin.is_some()) => {
                     seconds += tariff.upload.seconds(datum.bytes);
