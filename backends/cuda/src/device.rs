@@ -68,9 +68,7 @@ impl Device for CudaDevice {
     fn allocate(&mut self, size: usize, usage: Usage) -> Result<Buffer> {
         self.enter()?;
         let buffer = match usage {
-            Usage::Download
-                if PINNED_RESULTS.contains(&size) && crate::settings::knob("T_PIN", 1) == 1 =>
-            {
+            Usage::Download if PINNED_RESULTS.contains(&size) => {
                 Buffer::pinned(&self.stream.context, size)
             }
             _ => Buffer::on_device(&self.stream.context, size),
@@ -122,38 +120,6 @@ impl Device for CudaDevice {
         if settings.graphs {
             executable.record(stream)?;
         }
-        // TUNING BEGIN
-        let prefill = subgraph.nodes().any(|n| n.op == "flash_attn" && n.output().shape[0] > 8);
-        for name in crate::tuning::variants(subgraph.groups.len(), prefill) {
-            *crate::tuning::SET.lock().unwrap() = name.clone();
-            let mut caps = *caps;
-            caps.overlap &= crate::tuning::knob("T_OVERLAP", 1) == 1;
-            caps.wgmma &= crate::tuning::knob("T_WGMMA", 1) == 1;
-            let made = (|| {
-                let kernels: std::result::Result<Vec<_>, opdock_sdk::Refusal> = subgraph
-                    .groups
-                    .iter()
-                    .map(|g| Ok((g, fuse::select(&Vec::from_iter(&g.nodes), g.tag, &caps)?)))
-                    .collect();
-                let mut variant = Executable::new(
-                    stream,
-                    functions,
-                    &kernels?,
-                    buffers,
-                    error_words.pop().unwrap(),
-                    &caps,
-                    cancel,
-                )?;
-                variant.record(stream)?;
-                Result::Ok(variant)
-            })();
-            match made {
-                Ok::<_, opdock_sdk::Error>(variant) => executable.variants.push((name, variant)),
-                Err(error) => eprintln!("variant {name}: {error}"),
-            }
-            crate::tuning::SET.lock().unwrap().clear();
-        }
-        // TUNING END
         Ok(executable)
     }
 
@@ -167,9 +133,8 @@ impl Device for CudaDevice {
         executable.wait(&self.stream)
     }
 
-    fn release(&mut self, mut executable: Executable) {
+    fn release(&mut self, executable: Executable) {
         self.drain();
-        crate::tuning::sweep(&self.stream, &mut executable.variants); // TUNING
         self.error_words.push(executable.error_word);
     }
 }

@@ -61,9 +61,6 @@ pub struct Executable {
     pub error_word: ErrorWord,
     culprits: Vec<String>,
     _counters: Option<Buffer>,
-    pub names: Vec<String>,                  // TUNING
-    pub trace: Option<Buffer>,               // TUNING
-    pub variants: Vec<(String, Executable)>, // TUNING
 }
 
 fn counter_bytes(launch: &Launch) -> usize {
@@ -125,22 +122,12 @@ impl Executable {
             .transpose()?;
         counters.iter().try_for_each(|counters| stream.clear(counters))?;
 
-        let trace = (crate::tuning::knob("D_ALL_TRACE", 0) == 1).then(|| {
-            Buffer::on_device(&stream.context, launches.len() * crate::tuning::SLOT).unwrap()
-        }); // TUNING
-        trace.iter().try_for_each(|trace| stream.clear(trace))?; // TUNING
-        static SPARE: std::sync::OnceLock<Buffer> = std::sync::OnceLock::new(); // TUNING
         let address = |buffer: Option<&Buffer>| buffer.map_or(0, |buffer| buffer.address);
         let base = |index: usize, memory| {
             let (_, group, counters_at) = launches[index];
             let scratch = kernels[group].0.scratch;
             match memory {
                 Memory::Tensor { buffer, .. } => address(buffers.get(buffer)),
-                Memory::Scratch if scratch.size < kernels[group].1.scratch_bytes => {
-                    SPARE
-                        .get_or_init(|| Buffer::on_device(&stream.context, 1 << 30).unwrap())
-                        .address
-                } // TUNING
                 Memory::Scratch => address(buffers.get(scratch.buffer)) + scratch.offset as u64,
                 Memory::Counters => address(counters.as_ref()) + counters_at,
             }
@@ -148,7 +135,7 @@ impl Executable {
         let footprint = |index: usize| footprint(launches[index].0, |memory| base(index, memory));
         let orders = match caps.overlap {
             true => orders(&Vec::from_iter((0..launches.len()).map(footprint))),
-            false => vec![Order::Alone; launches.len()],
+            false => vec![Order::Leads; launches.len()],
         };
 
         let (mut bound, mut culprits) = (Vec::new(), Vec::new());
@@ -158,12 +145,6 @@ impl Executable {
                 culprit: culprits.len() as u32 + 1,
                 order: orders[index] as u32,
             };
-            let header = Header {
-                error_word: trace.as_ref().map_or(header.error_word, |t| {
-                    t.address + (index * crate::tuning::SLOT) as u64
-                }),
-                ..header
-            }; // TUNING
             culprits.extend(launch.blamed.iter().cloned());
             culprits.push(kernels[group].0.nodes[0].to_string());
             let argument = launch.argument(header, |memory| base(index, memory));
@@ -177,33 +158,6 @@ impl Executable {
             error_word,
             culprits,
             _counters: counters,
-            names: launches
-                .iter()
-                .zip(&orders)
-                .map(|((l, ..), o)| {
-                    let p = l.program();
-                    let w = p
-                        .defines
-                        .lines()
-                        .filter(|l| {
-                            [" W ", " BANDS ", " TILE_N "]
-                                .iter()
-                                .any(|n| l.starts_with(&format!("#define{n}")))
-                        })
-                        .map(|l| l.rsplit(' ').next().unwrap())
-                        .collect::<Vec<_>>()
-                        .join(",");
-                    format!(
-                        "{} {w} {:?}x{} {}",
-                        p.file.rsplit('/').next().unwrap(),
-                        l.grid.blocks,
-                        l.grid.threads,
-                        *o as u32
-                    )
-                })
-                .collect(), // TUNING
-            trace,                // TUNING
-            variants: Vec::new(), // TUNING
         })
     }
 

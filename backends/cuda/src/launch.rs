@@ -382,7 +382,6 @@ impl Launch {
     pub fn program(&self) -> Program {
         let defines =
             format!("{}#define PARAMS {}\n", self.program.defines, self.fields.declaration);
-        let defines = defines + &crate::tuning::defines(self.program.file); // TUNING
         Program { defines, ..self.program }
     }
 

@@ -19,7 +19,6 @@ mod select;
 mod settings;
 #[cfg(test)]
 mod tests;
-mod tuning; // TUNING
 
 use std::sync::{Arc, OnceLock};
 

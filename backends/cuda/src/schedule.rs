@@ -2,7 +2,8 @@
 //!
 //! A kernel can wait only for its predecessor, and none ends before its predecessor has. Launches
 //! that touch no memory of each other's form a run: the first lets the next start once all earlier
-//! work has ended, and the others then start at once.
+//! work has ended, and the others then start at once. To start a kernel sooner than that would let
+//! its blocks pile up on the few cores that are free.
 
 use std::ops::Range;
 
@@ -28,7 +29,6 @@ impl Footprint {
 /// The codes of common.cuh.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Order {
-    Alone,
     Leads,
     Follows,
 }
@@ -44,15 +44,10 @@ pub fn orders(footprints: &[Footprint]) -> Vec<Order> {
         if (1..LONGEST_RUN).contains(&run.len())
             && !run.iter().any(|other| footprint.conflicts_with(other))
         {
-            orders[leader] = Order::Leads;
             orders.push(Order::Follows);
         } else {
             leader = index;
-            orders.push(if crate::settings::knob("T_LATE", 0) == 1 {
-                Order::Leads
-            } else {
-                Order::Alone
-            });
+            orders.push(Order::Leads);
         }
     }
     orders
@@ -70,13 +65,13 @@ mod tests {
     #[test]
     fn each_kind_of_hazard_waits() {
         for second in [copy(19..20, 30..40), copy(30..40, 9..10), copy(30..40, 19..25)] {
-            assert_eq!(orders(&[copy(0..10, 10..20), second]), [Alone, Alone]);
+            assert_eq!(orders(&[copy(0..10, 10..20), second]), [Leads, Leads]);
         }
     }
 
     #[test]
     fn a_run_ends_at_a_conflict_with_any_of_its_members() {
         let footprints = [copy(0..1, 1..2), copy(0..1, 2..3), copy(0..1, 3..4), copy(1..2, 4..5)];
-        assert_eq!(orders(&footprints), [Leads, Follows, Follows, Alone]);
+        assert_eq!(orders(&footprints), [Leads, Follows, Follows, Leads]);
     }
 }

@@ -57,5 +57,3 @@ impl Settings {
         })
     }
 }
-
-pub use crate::tuning::knob; // TUNING

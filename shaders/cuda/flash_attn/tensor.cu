@@ -108,7 +108,6 @@ DEVICE void run(const Params& p) {
         await_copies<STAGES - 2>();
         __syncthreads();
         fetch_tile(tile + STAGES - 1);
-        if (tile == 0) mark(p, 2); // TUNING
         const u32 skipped = FEW ? warp * OWN_KEYS : 0, first_key = begin + tile * KEYS + skipped;
         const char* k = ring + tile % STAGES * 2 * TILE_BYTES + skipped * PITCH;
         float scores[OWN_KEYS / 2] = {};
@@ -155,7 +154,6 @@ DEVICE void run(const Params& p) {
         }
     }
 
-    mark(p, 3); // TUNING
     // The sums pass through shared memory, so that a warp has whole rows.
     __syncthreads();
     float* shared = (float*)ring;

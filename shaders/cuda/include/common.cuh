@@ -93,7 +93,7 @@ template <class... Views> DEVICE bool is_settled(const Views&... views) {
 }
 
 // How a kernel overlaps with its neighbours; see backends/cuda/src/schedule.rs.
-enum : u32 { LEADS = 1, FOLLOWS = 2 };
+enum : u32 { LEADS, FOLLOWS };
 
 struct Params {
     // Where a bad index is reported, and the number of the first node that this kernel may blame.
@@ -103,26 +103,16 @@ struct Params {
     PARAMS
 };
 
-// TUNING BEGIN
-DEVICE void mark(const Params& p, int which) {
-#ifdef D_ALL_TRACE
-    u32 block = blockIdx.y * gridDim.x + blockIdx.x, back = gridDim.x * gridDim.y - 1 - block, core;
-    if (threadIdx.x != 0 || (block >= 512 && back >= 512)) return;
-    u64 now, *to = (u64*)p.error + 8 * (block < 512 ? block : 512 + back);
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now) :: "memory");
-    to[which] = now;
-    if (which == 0) { asm volatile("mov.u32 %0, %%smid;" : "=r"(core)); to[7] = core; }
-#endif
-}
-// TUNING END
 DEVICE void report_bad_index(const Params& p, u32 node = 0) { *p.error = p.culprit + node; }
 
 DEVICE void await_inputs(const Params& p) {
-    // The fence drops what this core has cached, as waiting does.
-    if (p.order & FOLLOWS) asm volatile("fence.acq_rel.gpu;" ::: "memory");
-    else await_previous_kernel();
-    if (p.order & LEADS) let_next_kernel_start();
-    mark(p, 1); // TUNING
+    if (p.order == LEADS) {
+        await_previous_kernel();
+        let_next_kernel_start();
+    } else {
+        // The fence drops what this core has cached, as waiting does.
+        asm volatile("fence.acq_rel.gpu;" ::: "memory");
+    }
 }
 
 DEVICE void run(const Params& p);
@@ -132,12 +122,10 @@ DEVICE void run(const Params& p);
 #endif
 
 extern "C" __global__ void __launch_bounds__(BOUNDS) KERNEL(const __grid_constant__ Params p) {
-    if (!(p.order & LEADS)) let_next_kernel_start();
-    mark(p, 0); // TUNING
+    if (p.order == FOLLOWS) let_next_kernel_start();
     run(p);
-    mark(p, 6); // TUNING
     // The next kernel waits for this one alone, so this one may not end before its predecessor.
-    if (p.order & FOLLOWS && blockIdx.x == 0 && threadIdx.x == 0) await_previous_kernel();
+    if (p.order == FOLLOWS && blockIdx.x == 0 && threadIdx.x == 0) await_previous_kernel();
 }
 
 // The warp's place in its block. The shuffle tells the compiler that all lanes agree on it.

@@ -2,7 +2,7 @@
 #pragma once
 #include "common.cuh"
 
-DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+DEVICE float sigmoid(float x) { return __fdividef(1, 1 + expf(-x)); }
 DEVICE float silu(float x) { return x * sigmoid(x); }
 DEVICE float relu(float x) { return x < 0 ? 0 : x; }
 // 1 + tanh(u) is 2·sigmoid(2u), which does not cancel.

@@ -45,20 +45,16 @@ DEVICE Ending prepare_ending(const Params& p, const Part& part, u32 m, u32 row, 
 
 template <u32 D, class Part> DEVICE void multiply(const Params& p, const Part& part) {
     using F = Format<D>;
-#ifdef D_OLD
-    constexpr bool BARE = false;
-#else
     constexpr bool BARE = ONE_ROW && !is_float(D);
-#endif
     const u32 lane = threadIdx.x % 32, warp = warp_number(), warps = blockDim.x / 32;
     const u32 columns = ONE_ROW ? 1 : p.columns;
     const u32 chunks = (p.k + 255) / 256, x_pitch = 512 * chunks + 16;
     char* ring = dynamic_shared() + warp * STAGES * F::BYTES;
     char* x = dynamic_shared() + p.ring_bytes;
-    float* squares = (float*)(x + columns * x_pitch);
-    float* x_sums = squares + 16 * columns;
+    float* x_sums = (float*)(x + columns * x_pitch);
     float* scales = x_sums + (ONE_ROW ? 16 * chunks : 0);
-    float* partials = scales + columns * chunks;
+    float* squares = scales + columns * chunks;
+    float* partials = squares + columns * chunks;
 
     const u32 first_band = (blockIdx.x - part.first_block) * part.block_bands;
     const u32 bands = min(part.block_bands, (part.m + 15) / 16 - first_band);
@@ -99,56 +95,50 @@ template <u32 D, class Part> DEVICE void multiply(const Params& p, const Part& p
     Ending ending;
     const bool ends_early = STORES_HEADS && is_settled(part.addend, part.rows, part.rope.positions, part.rope.factors);
     if (ends_early && own < pairs * columns) ending = ending_of(own);
-    // The gains of the warp's first chunks.
-    constexpr int EARLY_GAINS = NORMALISES && BATCH <= 2 ? BATCH : 0;
-    float gains[EARLY_GAINS + 1][8];
-    UNROLL for (int i = 0; i < EARLY_GAINS; i++) {
-        read_gains(p.gain, 256 * (warp + i * warps) + 8 * lane, p.k, gains[i]);
-    }
-    if (starts_early) {
-        for (u32 tile = begin + STAGES; tile < min(end, begin + STAGES + p.tiles_ahead); tile++) {
-            if (128 * lane < F::BYTES) prefetch(source(tile) + 128 * lane);
-        }
-        await_inputs(p);
-    }
 
-    for (u32 column = 0; column < columns; column++) {
-        const char* row = p.x.at(token + column, choice);
-        float sum_of_squares = 0;
-        for (u32 first = warp; first < chunks; first += BATCH * warps) {
-            float values[BATCH][8];
-            UNROLL for (int i = 0; i < BATCH; i++) {
-                read_run(p.x, row, p.x.strides[2], 256 * (first + i * warps) + 8 * lane, p.k, values[i]);
-            }
-            UNROLL for (int i = 0; i < BATCH; i++) {
-                u32 chunk = first + i * warps, run = 32 * chunk + lane;
-                if (chunk >= chunks) break;
-                if (NORMALISES) {
-                    if (EARLY_GAINS == 0) read_gains(p.gain, 8 * run, p.k, gains[0]);
-                    apply_gains(gains[EARLY_GAINS ? i : 0], values[i], sum_of_squares);
-                }
-                // Magnitudes are ordered as their bits are.
-                float scale = fitting_scale(__uint_as_float(~least_in_warp(~__float_as_uint(peak_of(values[i])))));
-                store_scaled(F::BRAIN, x + column * x_pitch + (BARE ? swizzled_run(run) : 16 * run), values[i], scale);
-                if (lane == 0) scales[column * chunks + chunk] = inverse_scale(scale);
-                if (!BARE) continue;
-                float sum = 0;
-                UNROLL for (int j = 0; j < 8; j++) sum += from_f16(to_f16(values[i][j]));
-                UNROLL for (int step = 1; step < F::GROUP / 8; step *= 2) sum += __shfl_xor_sync(~0u, sum, step);
-                if (lane % (F::GROUP / 8) == 0) x_sums[run / (F::GROUP / 8)] = sum;
-            }
-            // A batch of one or two is all of the warp's chunks.
-            if (BATCH <= 2) break;
+    // The chunks of all rows of x are one list of items, and a warp takes BATCH of them at a time.
+    const u32 items = columns * chunks;
+    auto column_of = [&](u32 item) { return ONE_ROW ? 0 : min(item, items - 1) / chunks; };
+    auto run_of = [&](u32 item) { return 32 * (item - column_of(item) * chunks) + lane; };
+    float gains[BATCH][8];
+    auto fetch_gains = [&](u32 first) {
+        UNROLL for (int i = 0; NORMALISES && i < BATCH; i++) read_gains(p.gain, 8 * run_of(first + i * warps), p.k, gains[i]);
+    };
+    fetch_gains(warp);
+    if (starts_early) await_inputs(p);
+
+    _Pragma("unroll 1") for (u32 first = warp; first < items; first += BATCH * warps) {
+        float values[BATCH][8];
+        UNROLL for (int i = 0; i < BATCH; i++) {
+            u32 item = first + i * warps;
+            read_run(p.x, p.x.at(token + column_of(item), choice), p.x.strides[2], 8 * run_of(item), p.k, values[i]);
         }
-        if (!NORMALISES) continue;
-        sum_of_squares = across_warp(sum_of_squares, Sum());
-        if (lane == 0) squares[16 * column + warp] = sum_of_squares;
-        if (threadIdx.x >= warps && threadIdx.x < 16) squares[16 * column + threadIdx.x] = 0;
+        if (first != warp) fetch_gains(first);
+        UNROLL for (int i = 0; i < BATCH; i++) {
+            u32 item = first + i * warps, run = run_of(item);
+            if (item >= items) break;
+            if (NORMALISES) {
+                float sum_of_squares = 0;
+                apply_gains(gains[i], values[i], sum_of_squares);
+                sum_of_squares = across_warp(sum_of_squares, Sum());
+                if (lane == 0) squares[item] = sum_of_squares;
+            }
+            // Magnitudes are ordered as their bits are.
+            float scale = fitting_scale(__uint_as_float(~least_in_warp(~__float_as_uint(peak_of(values[i])))));
+            store_scaled(F::BRAIN, x + column_of(item) * x_pitch + (BARE ? swizzled_run(run) : 16 * run), values[i], scale);
+            if (lane == 0) scales[item] = inverse_scale(scale);
+            if (!BARE) continue;
+            float sum = 0;
+            UNROLL for (int j = 0; j < 8; j++) sum += from_f16(to_f16(values[i][j]));
+            UNROLL for (int step = 1; step < F::GROUP / 8; step *= 2) sum += __shfl_xor_sync(~0u, sum, step);
+            if (lane % (F::GROUP / 8) == 0) x_sums[run / (F::GROUP / 8)] = sum;
+        }
+        // A batch of one or two is all of the warp's items.
+        if (BATCH <= 2) break;
     }
     __syncthreads();
     if (!ends_early && own < pairs * columns) ending = ending_of(own);
 
-    mark(p, 2); // TUNING
     // Lanes past the last row of x repeat it.
     const char* x_row = x + min(lane % 8, columns - 1) * x_pitch + lane / 8 * 16;
     const u32 column = lane % 4 * 2;
@@ -193,7 +183,6 @@ template <u32 D, class Part> DEVICE void multiply(const Params& p, const Part& p
     }
     __syncthreads();
 
-    mark(p, 3); // TUNING
     for (u32 i = own; i < pairs * columns; i += blockDim.x) {
         if (i != own) ending = ending_of(i);
         u32 column = ONE_ROW ? 0 : i / pairs, pair = i - column * pairs, m = 16 * first_band + 2 * pair;
@@ -201,7 +190,7 @@ template <u32 D, class Part> DEVICE void multiply(const Params& p, const Part& p
         float norm = 1;
         if (NORMALISES) {
             float sum = 0;
-            UNROLL for (u32 w = 0; w < 16; w++) sum += squares[16 * column + w];
+            _Pragma("unroll 8") for (u32 chunk = 0; chunk < chunks; chunk++) sum += squares[column * chunks + chunk];
             norm = rsqrtf(sum / p.k + p.eps);
         }
         auto total = [&](u32 strip) {

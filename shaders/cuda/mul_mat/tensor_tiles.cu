@@ -175,7 +175,6 @@ DEVICE void run(const Params& p) {
 
     float sums[BANDS][TILE_N / 2] = {};
     multiply(work, dynamic_shared() + (-shared_address(dynamic_shared()) & 1023), sums);
-    mark(p, 3); // TUNING
     if (threadIdx.x < TILE_N) row_scales[threadIdx.x] = row_scale, result_rows[threadIdx.x] = result_row;
     __syncthreads();
 

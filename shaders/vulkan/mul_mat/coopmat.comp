@@ -66,6 +66,7 @@ void store_sums() {
     const uint FOURS = OWN_M / 4, SUM_PITCH = FOURS + 2, EACH = MATRIX_N * FOURS / SUBGROUP_SIZE;
     uint start = gl_SubgroupID * MATRIX_N * SUM_PITCH;
     bool has_fours = ((p.m | p.addend_pitch) & 3 | uint(tile.addend) & 15) == 0;
+    // Unrolled, this makes the whole shader eight times slower on NVIDIA's driver.
     [[dont_unroll]] for (uint j = 0; j < GRID_N; j++) {
         if (is_skipped(j)) {
             skip_subgroup_barriers(2);

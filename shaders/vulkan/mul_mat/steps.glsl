@@ -183,10 +183,11 @@ void main() {
         if (gl_LocalInvocationIndex == 0) is_out_of_range = false;
         barrier();
     }
-    [[dont_unroll]] for (bool is_first = true;; is_first = false) {
-        sum_steps();
-        if (!RESCALES || !is_first || !chose_scales()) break;
+    // A loop around one call would cost NVIDIA's compiler seven eighths of the speed.
+    sum_steps();
+    if (RESCALES && chose_scales()) {
         fetch(tile.first_k);
+        sum_steps();
     }
     store_sums();
 }

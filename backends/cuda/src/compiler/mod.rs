@@ -37,12 +37,7 @@ impl Program {
             KERNELS.iter().find(|kernel| kernel.path.strip_suffix(".cu") == Some(self.file));
         let kernel =
             kernel.ok_or_else(|| Error::internal(format_args!("no kernel {}", self.file)))?;
-        Ok(format!(
-            "#define KERNEL {}\n{}#line 1\n{}",
-            self.name(),
-            self.defines,
-            crate::tuning::text(kernel.path, kernel.text)
-        ))
+        Ok(format!("#define KERNEL {}\n{}#line 1\n{}", self.name(), self.defines, kernel.text))
     }
 }
 
@@ -78,14 +73,9 @@ pub struct Compiler {
 impl Compiler {
     pub fn new(nvrtc: &Arc<Nvrtc>, architecture: usize, cache_dir: Option<PathBuf>) -> Self {
         let own_instructions = if architecture == HOPPER { "a" } else { "" };
-        let mut options =
+        let options =
             vec![format!("-arch=sm_{architecture}{own_instructions}"), "-std=c++17".into()];
-        if crate::settings::knob("T_VERBOSE", 0) == 1 {
-            options.push("--ptxas-options=-v".into()); // TUNING
-        }
-        let headers = Vec::from_iter(
-            HEADERS.iter().map(|header| crate::tuning::text(header.path, header.text)),
-        );
+        let headers = Vec::from_iter(HEADERS.iter().map(|header| header.text));
         let setting = digest((headers, &options, nvrtc.version.to_string()));
         Self { nvrtc: nvrtc.clone(), options, cache_dir, setting }
     }
@@ -97,15 +87,7 @@ impl Compiler {
         if let Some(cubin) = place.as_ref().and_then(|(_, path)| read_cached(path)) {
             return Ok(cubin);
         }
-        let began = std::time::Instant::now(); // TUNING
         let (cubin, log) = self.nvrtc.compile(&name, &source, &self.options)?;
-        if crate::settings::knob("T_VERBOSE", 0) == 1 {
-            let (folder, path) = place.as_ref().unwrap();
-            fs::create_dir_all(folder).unwrap();
-            fs::write(path.with_extension("cu"), &source[..source.find("#line").unwrap()]).unwrap();
-            fs::write(path.with_extension("log"), format!("{:?} {log}\n", began.elapsed()))
-                .unwrap();
-        }
         tracing::debug!("compiled {name} {log}");
         if let Some((folder, path)) = &place
             && let Err(error) = write_cached(folder, path, &cubin)

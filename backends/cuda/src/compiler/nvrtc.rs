@@ -112,8 +112,7 @@ impl Nvrtc {
         options: &[String],
     ) -> Result<(Vec<u8>, String)> {
         let own = c_strings([source, name])?;
-        let texts =
-            c_strings(HEADERS.iter().map(|header| crate::tuning::text(header.path, header.text)))?;
+        let texts = c_strings(HEADERS.iter().map(|header| header.text))?;
         let names =
             c_strings(HEADERS.iter().map(|header| header.path.trim_start_matches("include/")))?;
         let options = c_strings(options.iter().map(String::as_str))?;

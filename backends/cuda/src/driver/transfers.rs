@@ -15,7 +15,7 @@ pub const STAGING_BYTES: usize = 16 << 20;
 
 /// One thread copies less than the bus carries, the more so from a file that is not mapped yet.
 fn copy_quickly(to: &mut [u8], from: &[u8]) {
-    const PIECE: usize = 1 << 20;
+    const PIECE: usize = 512 << 10;
     if to.len() < 4 * PIECE {
         return to.copy_from_slice(from);
     }

@@ -5,7 +5,6 @@ use opdock_sdk::{DType, Node, Op, Refusal, Tensor};
 use super::walk::has_aligned_runs;
 use crate::driver::adapter::Caps;
 use crate::launch::{Kernel, Launch, Memory, Params, Selection, Span};
-use crate::settings::knob;
 
 /// A lane weighs each.
 const MOST_SPLITS: usize = 32;
@@ -45,12 +44,10 @@ fn on_tensor_cores(
         return None;
     }
     // Fewer keys than this do not pay for merging their split.
-    let least_share = knob("T_SHARE", 192);
+    let least_share = 192;
     let blocks = groups * queries.div_ceil(rows);
     let splits = if few {
-        (knob("T_SPLITS", 1) * caps.cores / blocks)
-            .min(keys.div_ceil(least_share))
-            .clamp(1, MOST_SPLITS)
+        (caps.cores / blocks).min(keys.div_ceil(least_share)).clamp(1, MOST_SPLITS)
     } else {
         1
     };

@@ -76,11 +76,9 @@ fn every_source_compiles_for_the_oldest_the_newest_and_hopper() {
         return eprintln!("skipped: NVRTC does not name a library");
     };
     let nvrtc = Arc::new(Nvrtc::load(Some(path.as_ref())).unwrap());
-    let mut architectures = vec![75, 90, *nvrtc.architectures.iter().max().unwrap()];
-    architectures.retain(|&a| a == crate::settings::knob("T_ARCH", a));
+    let architectures = [75, 90, *nvrtc.architectures.iter().max().unwrap()];
     for architecture in architectures {
-        let compiler =
-            Compiler::new(&nvrtc, architecture, std::env::var_os("T_CACHE").map(Into::into));
+        let compiler = Compiler::new(&nvrtc, architecture, None);
         let programs: HashSet<_> =
             all_launches(&caps(architecture)).iter().map(Launch::program).collect();
         let failures: Vec<_> =

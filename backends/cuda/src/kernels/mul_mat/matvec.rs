@@ -6,7 +6,6 @@ use super::{Norm, Product};
 use crate::driver::adapter::Caps;
 use crate::launch::{Fields, Launch, Params, Selection, View, require};
 use crate::pack::{BAND_ROWS, Format};
-use crate::settings::knob;
 
 /// The narrow side of `mma`.
 const MOST_COLUMNS: usize = 8;
@@ -28,31 +27,29 @@ struct Room {
     stages: usize,
     ring_bytes: usize,
     all_bytes: usize,
+    /// How many such blocks fill a core.
+    per_core: usize,
 }
 
 impl Room {
-    /// Where kernels overlap, a block should leave half of its core to the next one's.
+    /// Where kernels overlap, two small blocks on a core let the next kernel in as each ends. Floats
+    /// and several rows of x are faster with a whole core.
     fn find(product: &Product, tile_bytes: usize, strips: usize, caps: &Caps) -> Option<Self> {
         let (columns, chunks) = (columns(product), product.k().div_ceil(CHUNK));
-        let room = |(warps, stages): (usize, usize)| {
+        let room = |(warps, stages): (usize, usize), per_core| {
             let ring_bytes = warps * stages * tile_bytes;
-            // x with its scales, then the partial sums and the squares, then the sums of x's groups.
-            let each = chunks * (2 * CHUNK + 4) + 16 + (strips + warps + 1) * 4 * BAND_ROWS;
+            // x with its scales and squares, the partial sums, and the sums of x's groups.
+            let each = chunks * (2 * CHUNK + 8) + 16 + (strips + warps) * 4 * BAND_ROWS;
             let rest = columns * each + if columns == 1 { 64 * chunks } else { 0 };
-            Self { warps, stages, ring_bytes, all_bytes: ring_bytes + rest }
+            Self { warps, stages, ring_bytes, all_bytes: ring_bytes + rest, per_core }
         };
-        let shapes = [(16, 3), (16, 2), (12, 2), (8, 4), (8, 3), (8, 2), (4, 2)].map(room);
-        let within = |bytes, least_warps| {
-            shapes.into_iter().find(|room| {
-                room.all_bytes <= bytes
-                    && room.warps >= least_warps
-                    && room.warps <= knob("T_WARPS", 16)
-                    && room.stages <= knob("T_STAGES", 4)
-            })
-        };
-        within(caps.half_shared_bytes(), 8)
-            .filter(|_| caps.overlap && knob("T_HALF", 1) == 1)
-            .or(within(caps.shared_bytes, 4))
+        let halves = [(8, 4), (8, 3), (8, 2)].map(|shape| room(shape, 2));
+        let wholes =
+            [(16, 3), (16, 2), (12, 2), (8, 4), (8, 3), (8, 2), (4, 2)].map(|shape| room(shape, 1));
+        let shares = caps.overlap && columns == 1 && product.w.dtype.is_block();
+        let half = halves.into_iter().find(|room| room.all_bytes <= caps.half_shared_bytes());
+        half.filter(|_| shares)
+            .or(wholes.into_iter().find(|room| room.all_bytes <= caps.shared_bytes))
     }
 }
 
@@ -98,18 +95,17 @@ pub fn select(norm: Option<Norm>, products: &[Product], caps: &Caps) -> Selectio
             || !stores_heads && products.iter().all(|p| p.w.shape[0] == first.w.shape[0]),
     )?;
 
-    // One block for each core, so that each stages x once and all end together.
+    // One wave of blocks, so that each stages x once and all end together.
     let (choices, columns) = (first.ids.map_or(1, |ids| ids.len()), columns(first));
     let matrices = 1 + usize::from(products.iter().any(|product| product.epilogue.glu.is_some()));
     let blocks_of = |product: &Product, bands: usize| product.m().div_ceil(BAND_ROWS * bands);
     let blocks = |bands| products.iter().map(|product| blocks_of(product, bands)).sum::<usize>();
     let most_bands = MOST_SUMS / columns / matrices;
-    let bytes = choices * matrices * blocks(1) * first.k().div_ceil(format.len) * format.bytes;
-    let each = if bytes >= knob("T_BIG", 0) << 20 { knob("T_BLOCKS", 1) } else { 1 };
-    let bands = (1..most_bands)
-        .find(|&bands| choices * blocks(bands) <= caps.cores * each)
-        .unwrap_or(most_bands);
     let tile_bytes = format.bytes.max(other_format.bytes);
+    let per_core = Room::find(first, tile_bytes, matrices, caps).map_or(1, |room| room.per_core);
+    let bands = (1..most_bands)
+        .find(|&bands| choices * blocks(bands) <= caps.cores * per_core)
+        .unwrap_or(most_bands);
     let with_room = |bands| Some((bands, Room::find(first, tile_bytes, matrices * bands, caps)?));
     let (bands, room) = (1..=bands).rev().find_map(with_room).ok_or(Refusal::NoKernel)?;
 
@@ -121,21 +117,23 @@ pub fn select(norm: Option<Norm>, products: &[Product], caps: &Caps) -> Selectio
         launch = launch.blames(product.epilogue.scatter.map_or(product.node, |(node, _)| node));
         first_block += blocks_of(product, bands);
     }
+    // The chunks of x that a warp has on their way at once. Gains take as many registers again.
+    let chunks = (columns * first.k().div_ceil(CHUNK)).div_ceil(room.warps);
+    let batch = chunks.next_power_of_two().min(if norm.is_some() { 4 } else { 8 });
     Ok(first
         .with_input(launch, norm)
         .times(choices)
         .shared(room.all_bytes)
-        .constant("BOUNDS", format_args!("{}, 2", 32 * room.warps))
+        .constant("BOUNDS", format_args!("{}, {}", 32 * room.warps, room.per_core))
         .dtype("W", dtypes[0])
         .dtype("OTHER_W", dtypes[dtypes.len() - 1])
         .constant("STAGES", room.stages)
-        .constant("BATCH", first.k().div_ceil(CHUNK * room.warps).next_power_of_two().min(4))
+        .constant("BATCH", batch)
         .constant("NORMALISES", norm.is_some())
         .constant("ONE_ROW", columns == 1)
         .constant("STORES_HEADS", stores_heads)
         .uint("columns", columns)
         .uint("ring_bytes", room.ring_bytes)
-        .uint("tiles_ahead", knob("T_AHEAD", 0))
         .uint("part_count", parts.len())
         .uint("expert_count", first.w.shape[0])
         .view("experts", first.ids)

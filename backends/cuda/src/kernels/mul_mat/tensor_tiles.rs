@@ -8,7 +8,6 @@ use crate::driver::adapter::Caps;
 use crate::kernels::stride;
 use crate::launch::{Kernel, Launch, Params, Selection, Span, View, require};
 use crate::pack::{self, BAND_ROWS, Format, STEP};
-use crate::settings::knob;
 
 /// sort_experts.cu has two words of shared memory for each.
 pub const MOST_EXPERTS: usize = 4096;
@@ -75,14 +74,6 @@ impl Tiling {
                 .into_iter()
                 .flat_map(move |n| (1..=most_splits).map(move |splits| Self { bands, n, splits }))
         });
-        let forced = knob("T_TILE", 0);
-        if forced > 0 && !has_glu {
-            return Self {
-                bands: forced / 10000,
-                n: forced / 10 % 1000,
-                splits: (forced % 10).min(most_splits),
-            };
-        }
         tilings.min_by_key(|tiling| tiling.clocks(products, caps)).expect("there is a tiling")
     }
 }

@@ -124,14 +124,6 @@ impl Tiling {
             ..=64 => Self::MEDIUM,
             _ => Self::LARGE,
         };
-        let knob = if first.ids.is_some() { "T_E" } else { "T_D" }; // KNOB
-        if let Some(v) = std::env::var(knob)
-            .ok()
-            .filter(|_| n > 8)
-            .map(|t| Vec::from_iter(t.split(',').map(|x| x.parse::<usize>().unwrap())))
-        {
-            return Self { tile: (v[0], v[1]), own: (v[2], v[3]), step: v[4] };
-        } // KNOB
         let fits = !has_short_steps && tiling.shared_bytes(1) <= caps.shared_bytes;
         if fits { tiling } else { Self { step: pack::UNIT, ..tiling } }
     }
@@ -148,16 +140,8 @@ impl Tiling {
         let skips_rows = problem.experts.is_some() && !caps.coopmat2 && n < Self::LARGE.tile.1;
         let steps = [step as u32, 1 + u32::from(doubles), outer.into(), skips_rows.into()];
         let matrix = caps.coopmat.filter(|_| !caps.coopmat2);
-        let shader = matrix.map_or(&shaders::MUL_MAT_COOPMAT2_STAGED, |_| {
-            match std::env::var("T_V").as_deref() {
-                Ok("b") => &shaders::MUL_MAT_TMP_B,
-                Ok("c") => &shaders::MUL_MAT_TMP_C,
-                Ok("d") => &shaders::MUL_MAT_TMP_D,
-                Ok("f") => &shaders::MUL_MAT_TMP_F,
-                Ok("e") => &shaders::MUL_MAT_TMP_E,
-                _ => &shaders::MUL_MAT_COOPMAT,
-            }
-        }); // KNOB
+        let shader =
+            matrix.map_or(&shaders::MUL_MAT_COOPMAT2_STAGED, |_| &shaders::MUL_MAT_COOPMAT);
         problem.push(kernel, Tiles { shader, m, n, splits }, |dispatch| match matrix {
             Some(matrix) => dispatch
                 .threads(m / own.0 * n / own.1 * caps.subgroup_size)
