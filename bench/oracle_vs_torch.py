@@ -243,10 +243,13 @@ OPS: dict[str, Callable[..., Any]] = {
     "cast": cast,
     "concat": lambda a, b, axis: torch.cat([a, b], axis),
     "repeat": lambda x, shape: x.tile(
-        [whole // part for whole, part in zip(shape, [1] * (len(shape) - x.dim()) + [*x.shape])]
+        [
+            whole // part
+            for whole, part in zip(shape, [1] * (len(shape) - x.dim()) + [*x.shape], strict=True)
+        ]
     ),
     "pad": lambda x, before, after: F.pad(
-        x, [n for pair in zip(after, before) for n in pair][::-1]
+        x, [n for pair in zip(after, before, strict=True) for n in pair][::-1]
     ),
     "fill": lambda shape, value, dtype: torch.full(shape, value, dtype=torch.float64),
     "arange": lambda start, stop, step: torch.arange(start, stop, step, dtype=torch.float64),
@@ -312,7 +315,9 @@ def same_bits(ours: Tensor, theirs: Tensor) -> bool:
 
 def close(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
     typical = float(ours.nan_to_num(0, 0, 0).abs().median()) + 1e-3
-    return torch.allclose(theirs.double(), ours, tolerance, tolerance * typical, equal_nan=True)
+    return bool(
+        torch.allclose(theirs.double(), ours, tolerance, tolerance * typical, equal_nan=True)
+    )
 
 
 def agrees(node: dict[str, Any], stream: BinaryIO) -> bool | None:
@@ -351,7 +356,7 @@ def agrees(node: dict[str, Any], stream: BinaryIO) -> bool | None:
     if op in MOVEMENT:
         return same_bits(ours[0], theirs[0])
     tolerance = BILINEAR_TOLERANCE if attrs.get("mode") == "bilinear" else TOLERANCE
-    return all(close(a, b, tolerance) for a, b in zip(ours, theirs) if a.numel())
+    return all(close(a, b, tolerance) for a, b in zip(ours, theirs, strict=True) if a.numel())
 
 
 def main() -> int:

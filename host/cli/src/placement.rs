@@ -18,8 +18,8 @@ enum Part {
 
 /// States the placement and the memory, then takes that memory and compiles a step of `tokens` tokens.
 pub fn load(context: &mut Context, tokens: usize) -> Result<()> {
-    for used in context.placement().memory() {
-        let (device, parts) = (&used.device, parts_on(context.placement(), &used.device));
+    for used in context.decoding().memory() {
+        let (device, parts) = (&used.device, parts_on(context.decoding(), &used.device));
         let (weights, cache) = (Bytes(used.weights), Bytes(used.state));
         output::note(format_args!(
             "{device} runs {parts} ({weights} of weights, {cache} of cache)"
@@ -56,7 +56,13 @@ fn parts_on(plan: &Plan, device: &str) -> String {
     if ours.len() == devices.len() && ours.iter().all(|&(_, alone)| alone) {
         return "the whole model".to_owned();
     }
-    let runs = ours.chunk_by(|a, b| {
+    in_words(&ours)
+}
+
+/// Each part comes with whether the device has all of it.
+fn in_words(parts: &[(Part, bool)]) -> String {
+    const MOST_RUNS: usize = 5;
+    let runs = parts.chunk_by(|a, b| {
         a.1 == b.1 && matches!((a.0, b.0), (Part::Layer(a), Part::Layer(b)) if a + 1 == b)
     });
     let describe = |run: &[(Part, bool)]| {
@@ -67,5 +73,33 @@ fn parts_on(plan: &Plan, device: &str) -> String {
         };
         if run[0].1 { what } else { format!("part of {what}") }
     };
-    runs.map(describe).collect::<Vec<_>>().join(", ")
+    let is_layer = |part: &Part| matches!(part, Part::Layer(_));
+    if runs.clone().filter(|run| is_layer(&run[0].0)).count() <= MOST_RUNS {
+        return runs.map(describe).collect::<Vec<_>>().join(", ");
+    }
+    let counts = [(true, "all"), (false, "part")].into_iter().filter_map(|(whole, share)| {
+        let count = parts.iter().filter(|part| is_layer(&part.0) && part.1 == whole).count();
+        let plural = if count == 1 { "" } else { "s" };
+        (count > 0).then(|| format!("{share} of {count} layer{plural}"))
+    });
+    let end = |end: Part| runs.clone().filter(move |run| run[0].0 == end).map(describe);
+    end(Part::Embeddings).chain(counts).chain(end(Part::Output)).collect::<Vec<_>>().join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_few_runs_of_layers_are_listed_and_many_are_counted() {
+        let with_layers = |count, is_whole: fn(usize) -> bool| {
+            let layers = (0..count).map(|layer| (Part::Layer(layer), is_whole(layer)));
+            in_words(&Vec::from_iter(layers.chain([(Part::Output, true)])))
+        };
+        assert_eq!(with_layers(4, |layer| layer < 3), "layers 0-2, part of layer 3, the output");
+        assert_eq!(
+            with_layers(12, |layer| layer % 3 > 0),
+            "all of 8 layers, part of 4 layers, the output"
+        );
+    }
 }

@@ -40,6 +40,7 @@ pub struct Context {
     steps: Steps,
     /// The plan of the largest step. It holds the working memory that all steps share.
     placement: Plan,
+    decoding: Plan,
     batch: usize,
     top_k: usize,
     vocabulary: usize,
@@ -80,9 +81,10 @@ impl Context {
             let all = builder.build(Bucket { tokens, apart: model.is_recurrent(), ..one })?;
             workspace.reserve(&all.graph, all.outputs())?;
         }
-        let _first = decode.plan(&workspace)?;
+        let decoding = decode.plan(&workspace)?;
         Ok(Self {
             placement: largest.plan(&workspace)?,
+            decoding,
             steps: Steps::new(builder, workspace),
             batch,
             top_k,
@@ -107,9 +109,14 @@ impl Context {
         self.vocabulary
     }
 
-    /// The plan of the largest step: where the weights and the cache live, and the memory needed.
+    /// The plan of the largest step, which needs the most working memory. It may stream weights.
     pub fn placement(&self) -> &Plan {
         &self.placement
+    }
+
+    /// The plan of a step of one token, which says where the weights and the cache live.
+    pub fn decoding(&self) -> &Plan {
+        &self.decoding
     }
 
     /// The tokens in a sequence's cache.
