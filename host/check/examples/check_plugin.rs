@@ -19,6 +19,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         _ => return Err("usage: check_plugin LIBRARY DEVICE [SAMPLE]".into()),
     };
     let registry = opdock::Registry::builder().plugin(library).build()?;
+    println!("{device}: {}", registry.device(device)?.info().features.join(" "));
     let target = Target::new(&registry, device, Vec::new());
     let mut cases = cases::all(SEED, false);
     if let Some(count) = sample {

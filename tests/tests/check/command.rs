@@ -33,6 +33,15 @@ fn a_failure_in_json_names_its_device_op_case_and_error() {
 }
 
 #[test]
+fn a_named_plugin_that_does_not_load_fails_the_check() {
+    let outcome = opdock("check --plugin absent.so --case neg/0 --device cpu").run();
+    assert!(
+        outcome.status == 1 && outcome.stderr.contains("cannot check absent.so"),
+        "{outcome:?}"
+    );
+}
+
+#[test]
 fn workers_and_one_process_agree() {
     let run = |flags: &str| counts(&check_faulty(&format!("--sample 500 {flags}")).json());
     assert_eq!(run("--jobs 3"), run("--in-process"));

@@ -70,7 +70,7 @@ impl fmt::Display for SelfTest {
             (None, _) if self.kernels == 0 => f.write_str("no kernel could be compared"),
             (None, _) if self.cut_off > 0 => {
                 let all = self.kernels + self.cut_off;
-                write!(f, "passed as far as there was time, {} kernels of {all}", self.kernels)
+                write!(f, "passed as far as there was time, {} of {all} kernels", self.kernels)
             }
             (None, _) => write!(f, "passed: {} kernels agree with the CPU's", self.kernels),
             (Some(fault), []) => write!(f, "failed, so the device is not used: {fault}"),

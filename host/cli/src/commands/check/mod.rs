@@ -56,6 +56,10 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
     // A failed self-test would hide from the kit the very tier that is wrong.
     let global = &Global { no_self_test: true, ..global.clone() };
     let registry = if args.worker { global.quiet_registry() } else { global.registry() }?;
+    // Else the devices that did load would pass in the place of the one that was meant.
+    if let Some(named) = registry.broken().iter().find(|file| global.plugin.contains(&file.path)) {
+        anyhow::bail!("cannot check {}: it did not load", named.path.display());
+    }
     let cases = args.select(args.cases(&registry)?)?;
     if args.list {
         return report::list(&cases, global.json);
