@@ -63,6 +63,14 @@ fn usable_adapters(settings: &Settings) -> Result<Vec<Adapter>> {
     Ok(adapters)
 }
 
+/// Vulkan does not say whether a unified device's heap is carved out of the RAM that the system
+/// sees. One that is larger than all of that RAM must be.
+fn installed_ram() -> u64 {
+    let memory = sysinfo::MemoryRefreshKind::nothing().with_ram();
+    sysinfo::System::new_with_specifics(sysinfo::RefreshKind::nothing().with_memory(memory))
+        .total_memory()
+}
+
 fn describe(adapter: &Adapter) -> DeviceInfo {
     let caps = &adapter.caps;
     let optional = [
@@ -86,7 +94,7 @@ fn describe(adapter: &Adapter) -> DeviceInfo {
         heaps: vec![Heap {
             size: size as usize,
             free: free as usize,
-            is_host_ram: adapter.is_unified(),
+            is_host_ram: adapter.is_unified() && size <= installed_ram(),
         }],
         buffers: BufferInfo {
             alignment: if caps.software { LEAST_ALIGNMENT } else { ALIGNMENT },

@@ -49,3 +49,23 @@ fn a_device_that_imports_files_copies_no_byte_of_a_model() {
         assert!(used["imported"].as_u64() > Some(0) && used["copied"] == 0, "{used}");
     }
 }
+
+#[test]
+fn more_memory_never_turns_a_plan_into_a_refusal() {
+    let model = seeded_gguf("qwen3moe");
+    let mut choices = vec!["cpu"];
+    choices.extend(has_vulkan().then_some("cpu,vulkan"));
+    for devices in choices {
+        let with = |limit: u64| {
+            let limits =
+                devices.split(',').map(|device| format!(" --memory-limit {device}={limit}"));
+            let line = format!("plan --device {devices}{}", String::from_iter(limits));
+            opdock(&line).flag("-m", &model).run()
+        };
+        let alone = opdock("plan --device cpu --step 512").flag("-m", &model).json();
+        let needed = alone["memory"]["cpu:0"].as_u64().unwrap();
+        let fits = Vec::from_iter((3..=11).map(|tenths| with(needed * tenths / 10).status == 0));
+        assert!(fits.is_sorted() && !fits[0] && fits[8], "{devices}: {fits:?}");
+        assert!(with(needed / 100).stderr.contains("--batch"));
+    }
+}

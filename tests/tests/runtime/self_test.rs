@@ -67,6 +67,30 @@ fn a_device_that_is_wrong_in_every_tier_is_not_used() {
 }
 
 #[test]
+fn a_test_that_ran_out_of_time_goes_on_at_the_next_use() {
+    let cache = tempfile::tempdir().unwrap();
+    let after_use = || {
+        let registry = registry(json!({}), Some(cache.path()));
+        multiply(&registry);
+        verdict(&registry).unwrap()
+    };
+    let whole = after_use();
+    let file = cache
+        .path()
+        .read_dir()
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .find(|path| path.to_string_lossy().contains("self-test-"))
+        .unwrap();
+    let text = std::fs::read_to_string(&file).unwrap();
+    assert!(text.contains(r#""cut_off": 0"#), "{text}");
+    std::fs::write(&file, text.replace(r#""cut_off": 0"#, r#""cut_off": 3"#)).unwrap();
+
+    let resumed = after_use();
+    assert_eq!((resumed.kernels, resumed.cut_off), (whole.kernels, 0));
+}
+
+#[test]
 fn a_verdict_is_remembered_until_the_driver_changes() {
     let cache = tempfile::tempdir().unwrap();
     let with =

@@ -7,16 +7,16 @@
 //! is asleep or descheduled holds no one up, and finds its tickets gone when it returns.
 //!
 //! Helpers linger for a moment after a run, so the runs of a generation loop reach them with no
-//! system call and no allocation. Then they go back to rayon, which puts them to sleep.
+//! system call. Then they sleep. Each is one lasting job of rayon's, so waking it allocates nothing.
 
 mod ahead;
 
 use std::any::Any;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 pub use self::ahead::Ahead;
@@ -142,8 +142,10 @@ struct Shared {
     /// How many runs have been put in `run`.
     published: Counter,
     run: Mutex<Option<Run>>,
-    /// Helpers that are, or soon will be, looking for runs.
-    awake: AtomicUsize,
+    /// Helpers that wait on `alarm` for a run, or for the pool to close.
+    asleep: AtomicUsize,
+    alarm: Condvar,
+    closed: Mutex<bool>,
     /// [`SPINS`], or none where the thread that is waited for may need this very core.
     spins: u32,
     failed: AtomicBool,
@@ -218,7 +220,7 @@ impl Shared {
         while tasks.draw() {}
     }
 
-    /// A helper's life between two sleeps.
+    /// A helper's life.
     fn help(&self, thread: usize) {
         loop {
             let seen = self.published.0.load(Acquire);
@@ -227,11 +229,16 @@ impl Shared {
                 self.work(&run, thread, None);
             }
             let deadline = Instant::now() + LINGER;
-            let has_news = || self.published.0.load(Relaxed) != seen;
+            let has_news = || self.published.0.load(SeqCst) != seen;
             self.wait_until(|| has_news() || Instant::now() > deadline);
             if !has_news() {
-                self.awake.fetch_sub(1, Relaxed);
-                return;
+                self.asleep.fetch_add(1, SeqCst);
+                let is_idle = |closed: &mut bool| !*closed && !has_news();
+                let closed = self.alarm.wait_while(lock(&self.closed), is_idle);
+                self.asleep.fetch_sub(1, Relaxed);
+                if *closed.unwrap_or_else(PoisonError::into_inner) {
+                    return;
+                }
             }
         }
     }
@@ -257,13 +264,20 @@ impl Pool {
             finished: Counter::default(),
             published: Counter::default(),
             run: Mutex::default(),
-            awake: AtomicUsize::new(0),
+            asleep: AtomicUsize::new(0),
+            alarm: Condvar::new(),
+            closed: Mutex::new(false),
             spins: if threads <= cores { SPINS } else { 0 },
             failed: AtomicBool::new(false),
             failure: Mutex::default(),
             scratch: (0..threads).map(|_| Mutex::default()).collect(),
         };
-        Ok(Self { shared: Arc::new(shared), helpers, scratch_lines: 0 })
+        let shared = Arc::new(shared);
+        if let Some(helpers) = &helpers {
+            let shared = Arc::clone(&shared);
+            helpers.spawn_broadcast(move |helper| shared.help(1 + helper.index()));
+        }
+        Ok(Self { shared, helpers, scratch_lines: 0 })
     }
 
     /// Gives every thread at least `bytes` of scratch from now on.
@@ -292,20 +306,25 @@ impl Pool {
     ) -> Result<(), Failure> {
         let shared = &self.shared;
         let run = Run { steps: Arc::clone(steps), first_ticket: shared.finished.0.load(Relaxed) };
-        if let Some(helpers) = &self.helpers
-            && steps.iter().any(|step| step.tasks > 1)
-        {
+        if self.helpers.is_some() && steps.iter().any(|step| step.tasks > 1) {
             *lock(&shared.run) = Some(run.clone());
-            shared.published.0.fetch_add(1, Release);
-            for _ in shared.awake.load(Relaxed)..helpers.current_num_threads() {
-                shared.awake.fetch_add(1, Relaxed);
-                let shared = Arc::clone(shared);
-                helpers.spawn(move || shared.help(1 + rayon::current_thread_index().unwrap_or(0)));
+            shared.published.0.fetch_add(1, SeqCst);
+            if shared.asleep.load(SeqCst) > 0 {
+                // A helper that holds the lock may have looked for news, and not yet be waiting.
+                drop(lock(&shared.closed));
+                shared.alarm.notify_all();
             }
         }
         shared.work(&run, 0, Some(cancelled));
         shared.failed.store(false, Relaxed);
         lock(&shared.failure).take().map_or(Ok(()), Err)
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        *lock(&self.shared.closed) = true;
+        self.shared.alarm.notify_all();
     }
 }
 
@@ -346,8 +365,17 @@ mod tests {
     #[cfg(target_os = "linux")]
     fn an_idle_pool_uses_no_processor_time() {
         let mut pool = Pool::new(4).unwrap();
-        let own_folder = |_: rayon::BroadcastContext| std::fs::canonicalize("/proc/thread-self");
-        let folders = pool.helpers.as_ref().unwrap().broadcast(own_folder);
+        // Each of four tasks waits for the others, so each has a thread of its own.
+        let (all, found) = (std::sync::Barrier::new(4), Arc::new(Mutex::new(Vec::new())));
+        let (caller, list) = (std::thread::current().id(), Arc::clone(&found));
+        let meet = step(4, move |_| {
+            if std::thread::current().id() != caller {
+                lock(&list).push(std::fs::canonicalize("/proc/thread-self"));
+            }
+            all.wait();
+        });
+        assert!(pool.run(&[meet].into(), &|| false).is_ok());
+        let folders = lock(&found);
         // A thread that ran, or even woke, between two looks has another count of switches.
         let look = || -> Vec<String> {
             let status = |folder: &Result<std::path::PathBuf, _>| {

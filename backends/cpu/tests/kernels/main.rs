@@ -4,3 +4,4 @@
 mod attention;
 mod harness;
 mod products;
+mod replay;

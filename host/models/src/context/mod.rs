@@ -81,7 +81,9 @@ impl Context {
             let all = builder.build(Bucket { tokens, apart: model.is_recurrent(), ..one })?;
             workspace.reserve(&all.graph, all.outputs())?;
         }
-        let decoding = decode.plan(&workspace)?;
+        // Where neither fits, the largest says best how much is missing.
+        let or_largest = |error| largest.plan(&workspace).err().unwrap_or(error);
+        let decoding = decode.plan(&workspace).map_err(or_largest)?;
         Ok(Self {
             placement: largest.plan(&workspace)?,
             decoding,

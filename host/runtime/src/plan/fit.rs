@@ -42,14 +42,14 @@ impl<'a> Fitter<'a> {
         Ok(Self { workspace, ledger, placer, left: ledger.budgets.iter().map(left).collect() })
     }
 
-    /// The fastest draft that fits. Reserved memory and then software devices are given up to it only
+    /// The fastest draft that fits. Software devices and then reserved memory are given up to it only
     /// where it does not fit otherwise.
     pub fn fit(&mut self) -> Result<Draft> {
         let members = &self.workspace.members;
         let has_software =
             members.len() > 1 && members.iter().any(|member| member.is(DeviceKind::Software));
         let has_reserve = self.ledger.reserved.iter().any(|&bytes| bytes > 0);
-        for (reserve, software) in [(true, false), (false, false), (false, true)] {
+        for (reserve, software) in [(true, false), (true, true), (false, false), (false, true)] {
             if (has_reserve || !reserve)
                 && (has_software || !software)
                 && let Some(draft) = self.fit_within(self.room(reserve, software))?
@@ -57,13 +57,19 @@ impl<'a> Fitter<'a> {
                 return Ok(draft);
             }
         }
-        Err(self.shortfall()?)
+        // Placement counts tensors that fusion then saves, so it may give up too early.
+        let mut drafts = Vec::from_iter(self.boundless(false)?);
+        drafts.extend(if has_software { self.boundless(true)? } else { None });
+        match drafts.iter().position(|draft| self.first_excess(draft).is_none()) {
+            Some(index) => Ok(drafts.swap_remove(index)),
+            None => Err(self.shortfall(&drafts)),
+        }
     }
 
     /// The draft that there would be with no budgets.
-    pub fn boundless(&mut self) -> Result<Option<Draft>> {
+    pub fn boundless(&mut self, software: bool) -> Result<Option<Draft>> {
         let working = vec![usize::MAX; self.workspace.members.len()];
-        self.draft(&Room { homes: Vec::new(), working, software: false }, false)
+        self.draft(&Room { homes: Vec::new(), working, software }, false)
     }
 
     fn room(&self, reserve: bool, software: bool) -> Room {
@@ -99,14 +105,8 @@ impl<'a> Fitter<'a> {
         let mut may_share = !self.workspace.policy.guard;
         loop {
             let Some(draft) = self.draft(&room, may_share)? else { return Ok(None) };
-            let (growth, loads) = (self.growth(&draft), &draft.placed.loads);
-            let excess = |budget: &Budget| {
-                budget.total(|device| growth[device]).saturating_sub(budget.bytes)
-            };
-            let Some(index) = self.left.iter().position(|budget| excess(budget) > 0) else {
-                return Ok(Some(draft));
-            };
-            let (budget, excess) = (&self.left[index], excess(&self.left[index]));
+            let Some((index, excess)) = self.first_excess(&draft) else { return Ok(Some(draft)) };
+            let (budget, loads) = (&self.left[index], &draft.placed.loads);
             let homes = budget.total(|device| loads[device].homes);
             let busiest = budget
                 .devices
@@ -130,6 +130,14 @@ impl<'a> Fitter<'a> {
                 return Ok(None);
             }
         }
+    }
+
+    /// The first budget that the draft exceeds, and by how much.
+    fn first_excess(&self, draft: &Draft) -> Option<(usize, usize)> {
+        let growth = self.growth(draft);
+        let excess =
+            |budget: &Budget| budget.total(|device| growth[device]).saturating_sub(budget.bytes);
+        self.left.iter().map(excess).enumerate().find(|&(_, excess)| excess > 0)
     }
 
     fn growth(&self, draft: &Draft) -> Vec<usize> {
@@ -156,12 +164,13 @@ impl<'a> Fitter<'a> {
     }
 
     /// The error for a graph that does not fit: what it needs, what there is, and what would help.
-    fn shortfall(&mut self) -> Result<Error> {
-        let Some(draft) = self.boundless()? else {
-            return Ok(Error::NoRoom("out of memory: a tensor is larger than the largest buffer of each device that takes it".to_owned()));
+    fn shortfall(&self, boundless: &[Draft]) -> Error {
+        let needs = boundless.iter().map(|draft| self.growth(draft).iter().sum::<usize>());
+        let Some(needed) = needs.min() else {
+            let cause = "a tensor is larger than the largest buffer of each device that takes it";
+            return Error::NoRoom(format!("out of memory: {cause}"));
         };
         let members = &self.workspace.members;
-        let needed: usize = self.growth(&draft).iter().sum();
         // All the devices together have no more than any budget and the devices outside it.
         let outside = |budget: &Budget| {
             (0..members.len())
@@ -186,13 +195,19 @@ impl<'a> Fitter<'a> {
             missing => format!("{} is missing", Bytes(missing)),
         };
         let advice = match self.left.iter().any(|budget| budget.is_limit) {
-            true => "raise --memory-limit",
-            false => "allow more devices with --device, or use a smaller --context or model",
+            true => "raise --memory-limit, or use a smaller --context or --batch",
+            false => {
+                "allow more devices with --device, or use a smaller --context, --batch or model"
+            }
         };
-        Ok(Error::NoRoom(format!(
-            "out of memory: the graph needs {}, and {}; {verdict}; {advice}",
+        let beside = match members.iter().map(|member| self.ledger.held(&member.device)).sum() {
+            0 => String::new(),
+            held => format!(" beside the {} that earlier plans hold", Bytes(held)),
+        };
+        Error::NoRoom(format!(
+            "out of memory: the graph needs {}{beside}, and {}; {verdict}; {advice}",
             Bytes(needed),
             rooms.join(", ")
-        )))
+        ))
     }
 }

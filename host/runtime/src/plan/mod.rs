@@ -129,7 +129,7 @@ pub(crate) fn reserve(workspace: &Workspace, graph: &Graph, outputs: &[Value]) -
     let (mut program, mut ledger) = (flatten::flatten(graph, outputs)?, lock(&shared.ledger));
     let mut fitter = Fitter::new(shared, &mut program, &ledger)?;
     // Other homes would change what it needs, so it gets the more of two placements, and some slack.
-    let (fitted, boundless) = (fitter.fit()?, fitter.boundless()?);
+    let (fitted, boundless) = (fitter.fit()?, fitter.boundless(false)?);
     let wanted = |device: usize| {
         let unhindered = boundless.as_ref().map_or(0, |draft| draft.layout.working(device));
         let bytes = fitted.layout.working(device).max(unhindered.min(fitter.left_on(device) / 2));

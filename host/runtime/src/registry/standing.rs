@@ -31,10 +31,12 @@ impl Device {
         if self.self_test().is_some() {
             return;
         }
-        let verdict = SelfTest::run(self, referee, Some(FIRST_USE)).unwrap_or_else(|error| {
-            tracing::info!("{self} goes untested: {error}");
-            SelfTest::default()
-        });
+        let passed = self.remembered().map_or(0, |unfinished| unfinished.kernels);
+        let verdict =
+            SelfTest::run(self, referee, passed, Some(FIRST_USE)).unwrap_or_else(|error| {
+                tracing::info!("{self} goes untested: {error}");
+                SelfTest::default()
+            });
         tracing::info!("{self}: the self-test took {:.2} s", verdict.seconds);
         let mut handle = lock(&self.0.handle);
         if verdict.fault.is_some() {
@@ -49,10 +51,15 @@ impl Device {
         }
     }
 
+    /// A test that ran out of time gives no verdict here, so the next first use goes on with it.
     pub(super) fn recall(&self) {
         if self.is_testable() {
-            *lock(&self.0.verdict) = self.verdict_file().and_then(|file| file.load());
+            *lock(&self.0.verdict) = self.remembered().filter(|verdict| verdict.cut_off == 0);
         }
+    }
+
+    fn remembered(&self) -> Option<SelfTest> {
+        self.verdict_file()?.load()
     }
 
     fn is_testable(&self) -> bool {
@@ -71,7 +78,7 @@ impl Registry {
     /// Tests a device afresh, with all its tiers and no deadline. Registries that are built later get this verdict.
     pub fn retest(&self, device: &Device) -> Result<SelfTest> {
         let referee = self.cpu().ok_or_else(|| invalid!("there is no CPU to compare with"))?;
-        SelfTest::run(&device.as_it_is(), &referee, None)
+        SelfTest::run(&device.as_it_is(), &referee, 0, None)
     }
 
     /// The CPU that these devices are held to, if any of them awaits its test.

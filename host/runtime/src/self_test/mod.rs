@@ -37,13 +37,19 @@ impl SelfTest {
         self.fault.is_none() || !self.tiers_off.is_empty()
     }
 
-    /// Tests a device that has all its tiers, and remembers the verdict. A lack of memory gives
-    /// none, and a failure that may be the machine's mood, such as a lost device, is not remembered.
-    pub(crate) fn run(device: &Device, referee: &Device, limit: Option<Duration>) -> Result<Self> {
+    /// Tests a device that has all its tiers, past the kernels that have `passed`, and remembers the
+    /// verdict. A lack of memory gives none, and a failure that may be the machine's mood, such as a
+    /// lost device, is not remembered.
+    pub(crate) fn run(
+        device: &Device,
+        referee: &Device,
+        passed: usize,
+        limit: Option<Duration>,
+    ) -> Result<Self> {
         let started = Instant::now();
         let probes = Probes::new(device, referee)?;
         let (mut verdict, mut is_lasting) = (Self::default(), true);
-        match probes.try_on(device, limit.map(|limit| started + limit))? {
+        match probes.try_on(device, passed, limit.map(|limit| started + limit))? {
             Outcome::Right { kernels } => {
                 (verdict.kernels, verdict.cut_off) = (kernels, probes.len() - kernels)
             }
@@ -51,7 +57,9 @@ impl SelfTest {
             Outcome::Failed(fault) => (verdict.fault, is_lasting) = (Some(fault), false),
         }
         for tiers_off in retreats(&device.tiers()).into_iter().filter(|_| verdict.fault.is_some()) {
-            if let Outcome::Right { kernels } = probes.try_on(&device.without(&tiers_off), None)? {
+            if let Outcome::Right { kernels } =
+                probes.try_on(&device.without(&tiers_off), 0, None)?
+            {
                 (verdict.tiers_off, verdict.kernels, is_lasting) = (tiers_off, kernels, true);
                 break;
             }

@@ -37,8 +37,8 @@ impl Probes {
     pub fn new(device: &Device, referee: &Device) -> Result<Self> {
         let mut probes = Self::default();
         // The most telling first, since a deadline may cut off the rest.
-        probes.product(DType::Q4_K, 1)?;
         probes.product(DType::Q4_K, MANY)?;
+        probes.product(DType::Q4_K, 1)?;
         probes.product(DType::F16, MANY)?;
         probes.attention(MANY)?;
         probes.attention(1)?;
@@ -57,15 +57,22 @@ impl Probes {
         self.results.len()
     }
 
-    /// Takes as many at a time as there is time for at the slowest pace so far, so that a plugin
-    /// can compile them together. It is an error if the device has no memory for the test.
-    pub fn try_on(&self, device: &Device, deadline: Option<Instant>) -> Result<Outcome> {
-        let (mut done, mut slowest) = (0, Duration::ZERO);
+    /// Tries those from `first` on, as many at a time as there is time for at the slowest pace so
+    /// far, so that a plugin can compile them together. It is an error if the device has no memory
+    /// for the test.
+    pub fn try_on(
+        &self,
+        device: &Device,
+        first: usize,
+        deadline: Option<Instant>,
+    ) -> Result<Outcome> {
+        let first = first.min(self.len());
+        let (mut done, mut slowest) = (first, Duration::ZERO);
         loop {
             let began = Instant::now();
             let affordable = match deadline {
                 None => usize::MAX,
-                Some(_) if done == 0 => 1,
+                Some(_) if done == first => 1,
                 // Half of the time is kept for the next kernels being slower.
                 Some(end) => {
                     (end.saturating_duration_since(began).div_duration_f64(slowest) / 2.0) as usize

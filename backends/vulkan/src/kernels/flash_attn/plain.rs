@@ -25,11 +25,11 @@ struct Tiling {
 
 /// Whether K and V have one of the usual pairs of dtypes, which get pipelines for each shape.
 fn is_tuned(attention: &Attention) -> bool {
-    match attention.cache.map(|operand| (operand.tensor.dtype, operand.access)) {
-        [(DType::F16, Access::Vectors), (DType::F16, Access::Vectors)] => true,
-        [(DType::Q8_0, _), (DType::Q8_0 | DType::Q4_0, _)] => true,
-        _ => false,
-    }
+    matches!(
+        attention.cache.map(|operand| (operand.tensor.dtype, operand.access)),
+        [(DType::F16, Access::Vectors), (DType::F16, Access::Vectors)]
+            | [(DType::Q8_0, _), (DType::Q8_0 | DType::Q4_0, _)]
+    )
 }
 
 impl Tiling {
