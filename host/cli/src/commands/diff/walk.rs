@@ -13,6 +13,9 @@ use opdock::{
 use super::piece::{Piece, base_of, is_state};
 use crate::output;
 
+/// Values of the graph, and what each came to.
+type Computed = Vec<(Value, Array)>;
+
 /// One run of a graph.
 pub struct Step<'a> {
     pub graph: &'a Graph,
@@ -164,7 +167,7 @@ impl<'a> Sides<'a> {
         graph: &Graph,
         piece: &Piece,
         walked: &mut Walked,
-    ) -> Result<(Vec<(Value, Array)>, Option<Fault>)> {
+    ) -> Result<(Computed, Option<Fault>)> {
         // A workspace for each piece, so that its weights are let go again.
         let run = |side: usize| piece.run(&self.registry.workspace(&self.alone[side])?);
         let expected = run(1)?;
