@@ -26,7 +26,7 @@ pub use extensions::{
     Async, Cost, HostMemory, Import, PackWeights, Packing, Prepare, Profile, ProfileMode, Rates,
     Timing,
 };
-pub use fusion::{Dataflow, Fusion, Matcher};
+pub use fusion::{Dataflow, Fusion, Matcher, Routing, RoutingStep, require};
 pub use graph::{Group, Node, Role, Scratch, Subgraph, Tensor};
 pub use info::{BufferInfo, DeviceInfo, DeviceKind, Heap, HostImport, Precision, Usage};
 pub use opdock_abi as abi;

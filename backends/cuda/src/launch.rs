@@ -7,6 +7,7 @@
 use std::fmt::{Display, Write};
 use std::ops::Range;
 
+pub use opdock_sdk::require;
 use opdock_sdk::{BufferId, DType, Node, Refusal, Role, Tensor};
 
 use crate::compiler::Program;
@@ -15,11 +16,6 @@ use crate::{ALIGNMENT, pack};
 
 /// A node's kernel, or why there is none.
 pub type Selection = Result<Kernel, Refusal>;
-
-/// Refuses a group that a fused kernel does not fit. No user reads that refusal.
-pub fn require(fits: bool) -> Result<(), Refusal> {
-    if fits { Ok(()) } else { Err(Refusal::NoKernel) }
-}
 
 /// The launches that compute a node or a fused group. They take effect in order.
 #[derive(Default)]

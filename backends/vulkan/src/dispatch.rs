@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+pub use opdock_sdk::require;
 use opdock_sdk::{BufferId, Node, Refusal, Tensor};
 use opdock_shaders::Shader;
 
@@ -13,11 +14,6 @@ use crate::{ALIGNMENT, pack};
 
 /// A node's kernel, or why there is none.
 pub type Selection = Result<Kernel, Refusal>;
-
-/// Refuses a group that a fused kernel does not fit. No user reads that refusal.
-pub fn require(fits: bool) -> Result<(), Refusal> {
-    if fits { Ok(()) } else { Err(Refusal::NoKernel) }
-}
 
 /// The dispatches that compute a node or a fused group. They take effect in order; barriers follow
 /// from what each reads and writes.

@@ -3,7 +3,7 @@
 //! A pattern proposes groups, and its `select` says whether there is a kernel for one. What that
 //! kernel reads and writes decides the rest: whether it is legal, and which results need no memory.
 
-use opdock_sdk::{Fusion, Matcher, Node, Refusal, Result};
+use opdock_sdk::{Fusion, Matcher, Node, Refusal, Result, Routing};
 
 use crate::dispatch::{Kernel, Selection};
 use crate::driver::adapter::Caps;
@@ -22,7 +22,7 @@ const PATTERNS: &[Pattern] = &[
     Pattern { candidates: mul_mat::fused::candidates, select: mul_mat::fused::select_with_norm },
     Pattern { candidates: rope::candidates, select: rope::select },
     Pattern { candidates: rows::gained_candidates, select: rows::gained },
-    Pattern { candidates: routing::candidates, select: routing::select },
+    Pattern { candidates: Routing::candidates, select: routing::select },
 ];
 
 /// The kernel of a group that [`prepare`] made.

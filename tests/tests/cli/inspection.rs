@@ -26,11 +26,14 @@ fn devices_describes_the_cpu_and_says_why_a_file_was_skipped() {
 #[test]
 fn without_a_vulkan_driver_the_cpu_runs_and_devices_says_why() {
     let hidden = |line| {
-        opdock(line).env("VK_DRIVER_FILES", "/nonexistent").env("VK_ICD_FILENAMES", "/nonexistent")
+        opdock(line)
+            .env("VK_DRIVER_FILES", "/nonexistent")
+            .env("VK_ICD_FILENAMES", "/nonexistent")
+            .env("CUDA_VISIBLE_DEVICES", "")
     };
     let listing = hidden("devices").json();
     assert_eq!(column(&listing["devices"], "id"), ["cpu:0"]);
-    assert_eq!(column(&listing["skipped"], "path"), ["builtin:vulkan"]);
+    assert_eq!(column(&listing["skipped"], "path"), ["builtin:cuda", "builtin:vulkan"]);
     assert_eq!(hidden("exec").arg(repository_path("examples/linear.json")).succeeds().stderr, "");
     hidden("ops --device vulkan").fails_with(&["vulkan has no devices"]);
 }

@@ -2,9 +2,30 @@
 
 mod dataflow;
 mod matcher;
+mod routing;
 
 pub use dataflow::Dataflow;
 pub use matcher::Matcher;
+pub use routing::{Routing, RoutingStep};
+
+use crate::{Node, Op, Refusal, Tensor};
+
+/// Refuses a group that a fused kernel does not fit. No user reads that refusal.
+pub fn require(fits: bool) -> Result<(), Refusal> {
+    if fits { Ok(()) } else { Err(Refusal::NoKernel) }
+}
+
+impl Node {
+    /// The input of a binary node that is not `link`. The other must be, and give the result its shape.
+    pub fn other_input(&self, link: &Tensor) -> Result<&Tensor, Refusal> {
+        require(self.output().ty == link.ty)?;
+        match self.op()? {
+            Op::Binary { a, b, .. } if a == link => Ok(b),
+            Op::Binary { a, b, .. } if b == link => Ok(a),
+            _ => Err(Refusal::NoKernel),
+        }
+    }
+}
 
 /// One or more nodes that run as one step, which may be several kernels. Nothing that the step
 /// touches shares memory with anything else that it touches.

@@ -123,16 +123,6 @@ pub fn group_norm(x: &Tensor, groups: usize, eps: f32, out: &Tensor, caps: &Caps
     Ok(kernel)
 }
 
-/// The input of a binary node that is not `link`. The other must be, and give the result its shape.
-pub fn other_input<'a>(node: &'a Node, link: &Tensor) -> Result<&'a Tensor, Refusal> {
-    require(node.output().ty == link.ty)?;
-    match node.op()? {
-        Op::Binary { a, b, .. } if a == link => Ok(b),
-        Op::Binary { a, b, .. } if b == link => Ok(a),
-        _ => Err(Refusal::NoKernel),
-    }
-}
-
 /// An `rms_norm` of f32 values, and the `mul` after it.
 #[derive(Clone, Copy)]
 pub struct Gained<'a> {
@@ -145,7 +135,7 @@ impl<'a> Gained<'a> {
     pub fn of([norm, mul]: [&'a Node; 2]) -> Result<Self, Refusal> {
         let Op::RmsNorm { x, eps } = norm.op()? else { return Err(Refusal::NoKernel) };
         require(x.dtype == DType::F32)?;
-        Ok(Self { x, eps, gain: other_input(mul, norm.output())? })
+        Ok(Self { x, eps, gain: mul.other_input(norm.output())? })
     }
 }
 
