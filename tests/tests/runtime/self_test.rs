@@ -77,6 +77,7 @@ fn a_test_that_ran_out_of_time_goes_on_at_the_next_use() {
     let whole = after_use();
     let file = cache
         .path()
+        .join("mock")
         .read_dir()
         .unwrap()
         .map(|entry| entry.unwrap().path())
