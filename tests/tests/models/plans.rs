@@ -64,8 +64,10 @@ fn more_memory_never_turns_a_plan_into_a_refusal() {
         };
         let alone = opdock("plan --device cpu --step 512").flag("-m", &model).json();
         let needed = alone["memory"]["cpu:0"].as_u64().unwrap();
-        let fits = Vec::from_iter((3..=11).map(|tenths| with(needed * tenths / 10).status == 0));
-        assert!(fits.is_sorted() && !fits[0] && fits[8], "{devices}: {fits:?}");
+        // A budget also pays for the pages at the ends of each imported tensor, which outweigh the
+        // tensors of so small a model.
+        let fits = Vec::from_iter((1..=12).map(|sixths| with(needed * sixths / 6).status == 0));
+        assert!(fits.is_sorted() && !fits[0] && fits[11], "{devices}: {fits:?}");
         assert!(with(needed / 100).stderr.contains("--batch"));
     }
 }
