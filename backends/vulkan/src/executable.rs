@@ -121,7 +121,9 @@ impl Executable {
         let control = Buffer::new(gpu, control_len + Uniforms::BLOCK_BYTES, Home::Window)?;
         let mut image = vec![0u8; control.len];
 
-        let address = |id| buffers.get(id).map_or(0, |buffer| buffer.address());
+        // An empty tensor has no buffer, but gets an address that can be read: lavapipe makes a load
+        // that is the same for all invocations even where none reaches it.
+        let address = |id| buffers.get(id).map_or(control.address(), |buffer| buffer.address());
         let (mut bound, mut footprints, mut culprits, mut at) =
             (Vec::new(), Vec::new(), Vec::new(), 0);
         for ((index, group), mut dispatch) in dispatches {
