@@ -25,6 +25,8 @@
 layout(local_size_x_id = 100) in;
 layout(constant_id = 101) const uint THREADS = 256;
 layout(constant_id = 102) const uint SUBGROUP_SIZE = 32;
+// Whether a subgroup may leave out work that has a subgroupBarrier. See driver/quirks.rs.
+layout(constant_id = 103) const bool MAY_SKIP_BARRIERS = true;
 const uint SUBGROUPS = THREADS / SUBGROUP_SIZE;
 
 #define INFINITY uintBitsToFloat(0x7f800000u)
@@ -57,12 +59,6 @@ uint group_id() { return launch.first_group + gl_WorkGroupID.x; }
 // This invocation's index in its workgroup. Neighbours in this order share a subgroup, which
 // Vulkan does not promise of gl_LocalInvocationIndex.
 uint thread_id() { return gl_SubgroupID * SUBGROUP_SIZE + gl_SubgroupInvocationID; }
-
-// For a subgroup that leaves out work with so many barriers. Lavapipe takes a subgroup's barrier for
-// the workgroup's, so all must meet the same number.
-void skip_subgroup_barriers(uint count) {
-    [[unroll]] for (uint i = 0; i < count; i++) subgroupBarrier();
-}
 
 // Fails the run, naming this node. The caller skips the access.
 void report_bad_index() { U32s(launch.error_word).at[0] = launch.node; }

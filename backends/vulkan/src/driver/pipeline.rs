@@ -12,10 +12,10 @@ use opdock_sdk::Result;
 use opdock_shaders::Shader;
 use rayon::prelude::*;
 
-use super::During;
 use super::float_controls::with_modes;
 use super::gpu::Gpu;
 use super::store::Store;
+use super::{During, quirks};
 
 /// Every device has this many bytes of push constants.
 pub const PUSH_BYTES: usize = 128;
@@ -154,7 +154,8 @@ impl Pipelines {
 
         // The ids from 100 up are those of common.glsl.
         let subgroup_size = adapter.caps.subgroup_size as u32;
-        let common = (100..).zip([program.threads, program.threads, subgroup_size]);
+        let may_skip = quirks::may_skip_subgroup_barriers(&adapter.caps).into();
+        let common = (100..).zip([program.threads, program.threads, subgroup_size, may_skip]);
         let (ids, values): (Vec<u32>, Vec<u32>) =
             (0..).zip(program.constants.iter().copied()).chain(common).unzip();
         let entry = |(constant_id, index): (u32, u32)| vk::SpecializationMapEntry {

@@ -50,6 +50,12 @@ pub fn host_import(driver: vk::DriverId, alignment: usize) -> Option<HostImport>
     (driver != vk::DriverId::MOLTENVK).then_some(HostImport { alignment, file_mappings })
 }
 
+/// Whether the subgroups of a workgroup may meet different numbers of subgroup barriers. Lavapipe
+/// takes each for the workgroup's, and ends the workgroup with a subgroup that met fewer.
+pub fn may_skip_subgroup_barriers(caps: &Caps) -> bool {
+    !caps.software
+}
+
 /// Refuses a kernel whose threads loop `turns` times on a software device: after 65,535 turns in
 /// all, lavapipe ends a thread's loops without a word.
 pub fn admit_loop(turns: usize, caps: &Caps) -> Result<(), Refusal> {
