@@ -100,7 +100,7 @@ void attend(Query query, uint first, inout float top, inout float weight) {
             biases[i] = key_bias(query, first + own_first + i, marks);
             sees_any = sees_any || biases[i] != -INFINITY;
         }
-        if (MAY_SKIP_BARRIERS && !subgroupAny(sees_any)) return;
+        if (!JOINS_SUBGROUP_BARRIERS && !subgroupAny(sees_any)) return;
     }
 
     [[unroll]] for (uint key = 0; key < KEYS; key += SIDE) {

@@ -78,8 +78,7 @@ const uint MARK_KEYS = 32, SHOWS = 1, BIASES = 2;
 
 uint marks_of(uint wide_block, uint key) {
     if (!has_mask()) return SHOWS;
-    if (p.marks == 0) return SHOWS | BIASES;
-    return U32s(p.marks + 4 * (uint64_t(wide_block) * ceil_div(p.keys, MARK_KEYS) + key / MARK_KEYS)).at[0];
+    return word_or(p.marks, uint64_t(wide_block) * ceil_div(p.keys, MARK_KEYS) + key / MARK_KEYS, SHOWS | BIASES);
 }
 
 float load_mask(uint token, uint key) {

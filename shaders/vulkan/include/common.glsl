@@ -25,9 +25,10 @@
 layout(local_size_x_id = 100) in;
 layout(constant_id = 101) const uint THREADS = 256;
 layout(constant_id = 102) const uint SUBGROUP_SIZE = 32;
-// Whether a subgroup may leave out work that has a subgroupBarrier. See driver/quirks.rs.
-layout(constant_id = 103) const bool MAY_SKIP_BARRIERS = true;
 const uint SUBGROUPS = THREADS / SUBGROUP_SIZE;
+// What a driver gets wrong: see `shader_faults` in driver/quirks.rs.
+layout(constant_id = 103) const bool JOINS_SUBGROUP_BARRIERS = false;
+layout(constant_id = 104) const bool LOADS_IN_UNTAKEN_BRANCHES = false;
 
 #define INFINITY uintBitsToFloat(0x7f800000u)
 
@@ -59,6 +60,16 @@ uint group_id() { return launch.first_group + gl_WorkGroupID.x; }
 // This invocation's index in its workgroup. Neighbours in this order share a subgroup, which
 // Vulkan does not promise of gl_LocalInvocationIndex.
 uint thread_id() { return gl_SubgroupID * SUBGROUP_SIZE + gl_SubgroupInvocationID; }
+
+// Word `index` of an optional table, whose address is 0 where it is absent. Every load whose address
+// all threads share, and which only a short branch guards, must be one of these.
+uint word_or(uint64_t table, uint64_t index, uint otherwise) {
+    if (!LOADS_IN_UNTAKEN_BRANCHES) return table == 0 ? otherwise : U32s(table + 4 * index).at[0];
+    uint word = U32s(table == 0 ? launch.error_word : table + 4 * index).at[0];
+    return table == 0 ? otherwise : word;
+}
+
+float float_or(uint64_t address, float otherwise) { return uintBitsToFloat(word_or(address, 0, floatBitsToUint(otherwise))); }
 
 // Fails the run, naming this node. The caller skips the access.
 void report_bad_index() { U32s(launch.error_word).at[0] = launch.node; }

@@ -68,7 +68,7 @@ void store_sums() {
     bool has_fours = ((p.m | p.addend_pitch) & 3 | uint(tile.addend) & 15) == 0;
     // Unrolled, this makes the whole shader eight times slower on NVIDIA's driver.
     [[dont_unroll]] for (uint j = 0; j < GRID_N; j++) {
-        if (MAY_SKIP_BARRIERS && is_skipped(j)) continue;
+        if (!JOINS_SUBGROUP_BARRIERS && is_skipped(j)) continue;
         // An index that is not a constant would move the sums from registers to memory.
         [[unroll]] for (uint i = 0; i < GRID_N * GRID_M; i++) {
             uint at = start + i % GRID_M * MATRIX_M / 4;

@@ -71,7 +71,7 @@ bool find_tile() {
 // The row of the result for a row of the tile. Rows outside the result repeat the last.
 uint result_row(uint row) {
     uint index = tile.first_n + min(row, tile.rows - 1);
-    return has_experts() ? U32s(p.slots).at[index] : index;
+    return word_or(p.slots, index, index);
 }
 
 // The bytes from `tile.x` to the row of x that gives row `result` of the result.

@@ -19,7 +19,7 @@ int64_t label_of(uint row) { return load_int(LABELS, p.labels + row * p.stride);
 void main() {
     uint counted = 0;
     for (uint row = thread_id(); row < p.rows; row += THREADS) counted += uint(label_of(row) != IGNORED);
-    float share = (p.grad == 0 ? 1.0 : F32s(p.grad).at[0]) / max(team_sum(float(counted)), 1.0);
+    float share = float_or(p.grad, 1) / max(team_sum(float(counted)), 1.0);
     for (uint row = thread_id(); row < p.rows; row += THREADS) {
         int64_t label = label_of(row);
         bool counts = uint64_t(label) < p.classes;

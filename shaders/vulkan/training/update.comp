@@ -23,7 +23,7 @@ void main() {
     if (!thread_point(p.walk, at)) return;
     uint64_t param = address_of(p.param, at), offset = param - p.first_param;
     float rate = F32s(p.rate).at[0], change = load_float(GRAD, address_of(p.grad, at));
-    if (p.factor != 0) change *= F32s(p.factor).at[0];
+    change *= float_or(p.factor, 1);
     if (STEP != ABSENT) {
         F32s mean = F32s(p.mean + offset), variance = F32s(p.variance + offset);
         vec2 moments = p.old * vec2(mean.at[0], variance.at[0]) + p.fresh * vec2(change, change * change);

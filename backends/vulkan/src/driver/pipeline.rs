@@ -154,8 +154,9 @@ impl Pipelines {
 
         // The ids from 100 up are those of common.glsl.
         let subgroup_size = adapter.caps.subgroup_size as u32;
-        let may_skip = quirks::may_skip_subgroup_barriers(&adapter.caps).into();
-        let common = (100..).zip([program.threads, program.threads, subgroup_size, may_skip]);
+        let faults = quirks::shader_faults(&adapter.caps).map(u32::from);
+        let sizes = [program.threads, program.threads, subgroup_size];
+        let common = (100..).zip(sizes.into_iter().chain(faults));
         let (ids, values): (Vec<u32>, Vec<u32>) =
             (0..).zip(program.constants.iter().copied()).chain(common).unzip();
         let entry = |(constant_id, index): (u32, u32)| vk::SpecializationMapEntry {

@@ -50,10 +50,12 @@ pub fn host_import(driver: vk::DriverId, alignment: usize) -> Option<HostImport>
     (driver != vk::DriverId::MOLTENVK).then_some(HostImport { alignment, file_mappings })
 }
 
-/// Whether the subgroups of a workgroup may meet different numbers of subgroup barriers. Lavapipe
-/// takes each for the workgroup's, and ends the workgroup with a subgroup that met fewer.
-pub fn may_skip_subgroup_barriers(caps: &Caps) -> bool {
-    !caps.software
+/// The faults that shaders must work around, in the order of common.glsl. Lavapipe has both.
+///
+/// - It takes a subgroup's barrier for the workgroup's, so all subgroups must meet equally many.
+/// - It makes a load whose address all threads share, even in a short branch that none takes.
+pub fn shader_faults(caps: &Caps) -> [bool; 2] {
+    [caps.software; 2]
 }
 
 /// Refuses a kernel whose threads loop `turns` times on a software device: after 65,535 turns in
