@@ -13,7 +13,9 @@ pub(super) fn add(suite: &mut Suite) {
         out_prod(suite, dtype);
         mul_mat_id(suite, dtype);
         wide_accumulator(suite, dtype);
+        linear_layer(suite, dtype);
     }
+    low_rank(suite);
     [DType::F32, DType::BF16, DType::MXFP4].into_iter().for_each(|dtype| past_f16(suite, dtype));
     out_prod_grid(suite);
     FLOATS.into_iter().for_each(|dtype| add_id(suite, dtype));
@@ -157,6 +159,67 @@ fn past_f16(suite: &mut Suite, dtype: DType) {
                 } else {
                     case.call(op, [w, x]);
                 }
+            });
+        }
+    }
+}
+
+/// A dense gradient, as tiny as real ones are: f16 holds it only over a scale.
+fn gradient(case: &mut Draft, shape: [usize; 2]) -> Id {
+    case.dense(Role::Input, DType::F32, &shape, within(1e-8))
+}
+
+fn transposed(case: &mut Draft, x: Id) -> Id {
+    case.op(Op::Permute { x, axes: vec![1, 0] })
+}
+
+/// The three products of a linear layer in training, over several tiles each way.
+fn linear_layer(suite: &mut Suite, dtype: DType) {
+    let sizes = |case: &mut Draft| {
+        let width = (8 * case.size(17..=40)).next_multiple_of(dtype.block_len().max(32));
+        [case.size(130..=200), 4 * case.size(33..=80), width]
+    };
+    // One copy of the weights serves both directions.
+    for role in [Role::Constant, Role::Input] {
+        suite.add("out_prod", 1, |case| {
+            let [tokens, m, k] = sizes(case);
+            let w = case.dense(role, dtype, &[m, k], within(0.05));
+            let (x, dy) = (gradient(case, [tokens, k]), gradient(case, [tokens, m]));
+            case.call("mul_mat", [w, x]);
+            let dy = transposed(case, dy);
+            case.call("out_prod", [w, dy]);
+        });
+    }
+    // The weights' gradient sums over enough tokens to be split. Its columns differ in size.
+    let uneven = [1.0, -300.0, 1e-9, 0.5, -2e6, 1.5, 0.03, -1.0];
+    for is_uneven in [false, true].into_iter().filter(|_| dtype.is_float()) {
+        suite.add("out_prod", 2, |case| {
+            let ([_, m, k], tokens) = (sizes(case), case.size(1030..=1300));
+            let values = match is_uneven && dtype != DType::F16 {
+                true => Values::List(uneven.to_vec()),
+                false => within(1.0),
+            };
+            let x = case.dense(Role::Input, dtype, &[tokens, k], values);
+            let sizes = (0..7 * m).map(|i| 1e-8 * uneven[i % m % 8] * (case.rng.f64() - 0.5));
+            let values = if is_uneven { Values::List(sizes.collect()) } else { within(1e-8) };
+            let dy = case.dense(Role::Input, DType::F32, &[tokens, m], values);
+            case.call("out_prod", [x, dy]);
+        });
+    }
+}
+
+/// The f32 products of a low-rank adapter, where each of the three extents in turn is the rank.
+fn low_rank(suite: &mut Suite) {
+    for (rank, axis) in [8, 16].into_iter().flat_map(|rank| (0..3).map(move |axis| (rank, axis))) {
+        for form in 0..3 {
+            suite.add(if form == 0 { "mul_mat" } else { "out_prod" }, 1, |case| {
+                let mut sizes = [0; 3].map(|_| 8 * case.size(30..=70));
+                sizes[axis] = rank;
+                let [m, n, k] = sizes;
+                let w = case.activations(&if form == 0 { [m, k] } else { [k, m] });
+                let x = gradient(case, if form == 2 { [k, n] } else { [n, k] });
+                let x = if form == 1 { transposed(case, x) } else { x };
+                case.call(if form == 0 { "mul_mat" } else { "out_prod" }, [w, x]);
             });
         }
     }

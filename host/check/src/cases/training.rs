@@ -14,6 +14,7 @@ pub(super) fn add(suite: &mut Suite) {
         sums(suite, dtype);
         pool_2d_back(suite, dtype);
         flash_attn_back(suite, dtype);
+        packed_sequences(suite, dtype);
         cross_entropy(suite, dtype);
         optimisers(suite, dtype);
     }
@@ -102,6 +103,12 @@ fn sums(suite: &mut Suite, dtype: DType) {
             case.op(Op::RepeatBack { grad, shape: shape.to_vec() });
         });
     }
+    suite.add("repeat_back", 3, |case| {
+        let shape = [case.size(1000..=5000), 4 * case.size(4..=50)];
+        let grad = case.dense(Role::Input, dtype, &shape, Values::Integers(9));
+        case.op(Op::RepeatBack { grad, shape: shape[1..].to_vec() });
+        case.exactly();
+    });
 }
 
 fn pool_2d_back(suite: &mut Suite, dtype: DType) {
@@ -183,6 +190,43 @@ fn flash_attn_back(suite: &mut Suite, dtype: DType) {
             precise,
         });
     });
+}
+
+/// Attention's gradient as training has it: causal sequences end to end, over several tiles, and a
+/// `grad` that f16 holds only over a scale.
+fn packed_sequences(suite: &mut Suite, dtype: DType) {
+    for (depth, size) in [(64, 1e-8), (128, 1e-8), (64, 1e6)] {
+        suite.add("flash_attn_back", 1, |case| {
+            let (groups, heads, len) = (2, 6, case.size(70..=130));
+            let tokens = len * case.size(2..=3);
+            let [q, k, v] =
+                [(DType::F32, heads), (dtype, groups), (dtype, groups)].map(|(dtype, n)| {
+                    let by_token = case.dense(Role::Input, dtype, &[tokens, n, depth], within(1.5));
+                    case.swap_outer(by_token)
+                });
+            let grad = case.dense(Role::Input, DType::F32, &[tokens, heads, depth], within(size));
+            let delta = case.dense(Role::Input, DType::F32, &[tokens, heads], within(size));
+            let sums = (0..tokens * heads).map(|i| ((i / heads % len + 1) as f64).ln() + 0.3);
+            let lse =
+                case.dense(Role::Input, DType::F32, &[tokens, heads], Values::List(sums.collect()));
+            let spans = Values::indices((0..tokens).flat_map(|t| [t - t % len, t + 1]));
+            let ranges = Some(case.dense(Role::Input, DType::I32, &[tokens, 2], spans));
+            let (mask, scale, softcap, precise) = (None, (depth as f32).powf(-0.5), 0.0, false);
+            case.op(Op::FlashAttnBack {
+                grad,
+                q,
+                k,
+                v,
+                lse,
+                delta,
+                mask,
+                ranges,
+                scale,
+                softcap,
+                precise,
+            });
+        });
+    }
 }
 
 fn cross_entropy(suite: &mut Suite, dtype: DType) {
