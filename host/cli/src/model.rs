@@ -16,6 +16,9 @@ pub struct ModelArgs {
     /// A GGUF file, a folder in Hugging Face's layout, org/name or org/name/file.gguf
     #[arg(short, long, default_value = DEFAULT_MODEL)]
     model: PathBuf,
+    /// A LoRA adapter's folder, in peft's format
+    #[arg(long, value_name = "DIR")]
+    lora: Option<PathBuf>,
     /// The most tokens in the cache [default: what the command needs]
     #[arg(long, value_name = "N")]
     context: Option<NonZeroUsize>,
@@ -35,22 +38,12 @@ impl ModelArgs {
 
     /// Opens the model, after downloading whatever the cache lacks.
     pub fn open(&self) -> Result<Model> {
-        Ok(Model::new(self.open_files()?)?)
+        open(&self.model, self.lora.as_deref())
     }
 
     /// As [`Self::open`], whatever the architecture.
     pub fn open_files(&self) -> Result<Checkpoint> {
-        let mut bar = None;
-        let path = Hub::from_env().resolve(&self.model, &mut |progress| {
-            let bar = bar.get_or_insert_with(output::progress_bar);
-            bar.set_message(format!("downloading {}", progress.file));
-            bar.set_length(progress.total.unwrap_or(progress.done));
-            bar.set_position(progress.done);
-        })?;
-        if bar.is_some() && !std::io::stderr().is_terminal() {
-            output::note(format_args!("downloaded {}", path.display()));
-        }
-        Ok(Checkpoint::open(path)?)
+        open_files(&self.model)
     }
 
     /// The options for a context. Without `--context` it holds `needed` tokens, if the model was
@@ -69,6 +62,25 @@ impl ModelArgs {
             ..Default::default()
         }
     }
+}
+
+/// Opens a model, with an adapter if one is named, after downloading whatever the cache lacks.
+pub fn open(name: &Path, adapter: Option<&Path>) -> Result<Model> {
+    Ok(adapter.into_iter().try_fold(Model::new(open_files(name)?)?, Model::with_adapter)?)
+}
+
+fn open_files(name: &Path) -> Result<Checkpoint> {
+    let mut bar = None;
+    let path = Hub::from_env().resolve(name, &mut |progress| {
+        let bar = bar.get_or_insert_with(output::progress_bar);
+        bar.set_message(format!("downloading {}", progress.file));
+        bar.set_length(progress.total.unwrap_or(progress.done));
+        bar.set_position(progress.done);
+    })?;
+    if bar.is_some() && !std::io::stderr().is_terminal() {
+        output::note(format_args!("downloaded {}", path.display()));
+    }
+    Ok(Checkpoint::open(path)?)
 }
 
 /// Refuses a context that cannot hold `tokens`, before any memory is taken for it.

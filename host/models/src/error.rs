@@ -34,6 +34,9 @@ pub enum Error {
         /// The most that it may have.
         context: usize,
     },
+    /// Training has diverged.
+    #[error("{0} is not finite; try a lower --lr")]
+    NotFinite(String),
     /// An argument is out of range, or text could not be turned into tokens or back.
     #[error("{0}")]
     Invalid(String),

@@ -15,6 +15,7 @@
 //! # }
 //! ```
 
+mod adapter;
 mod arch;
 mod config;
 mod context;
@@ -25,6 +26,7 @@ mod model;
 mod net;
 mod sample;
 mod text;
+pub mod train;
 mod weights;
 
 pub use config::Config;

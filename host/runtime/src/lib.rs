@@ -27,12 +27,14 @@ mod cost;
 mod difference;
 mod error;
 pub mod file;
+mod grad;
 mod graph;
 mod plan;
 mod random;
 mod registry;
 mod run;
 mod self_test;
+pub mod train;
 mod workspace;
 
 pub use bytes::Bytes;

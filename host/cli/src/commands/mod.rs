@@ -15,6 +15,7 @@ mod plan;
 mod report;
 mod run;
 mod supports;
+mod train;
 
 use crate::global::Global;
 
@@ -28,6 +29,8 @@ pub enum Command {
     Logits(logits::Args),
     /// Measure how well a model predicts a text
     Perplexity(perplexity::Args),
+    /// Fine-tune a model: a LoRA adapter, or every weight
+    Train(train::Args),
     /// Show a model's settings, its tensors' types, and which devices can run it
     Inspect(inspect::Args),
     /// Time a model or a graph file
@@ -59,6 +62,7 @@ impl Command {
             Self::Chat(args) => chat::run(&args, global),
             Self::Logits(args) => logits::run(&args, global),
             Self::Perplexity(args) => perplexity::run(&args, global),
+            Self::Train(args) => train::run(&args, global),
             Self::Inspect(args) => inspect::run(&args, global),
             Self::Bench(args) => bench::run(&args, global),
             Self::Exec(args) => exec::run(&args, global),

@@ -79,6 +79,5 @@ fn build(net: &mut Net) -> Result<Value> {
         let h = net.rms_normalise("post_ffw_norm", h)?;
         x = net.graph.named("ffn_residual").add(h, x)?;
     }
-    let x = net.rms_normalise("output_norm", x)?;
-    net.logits(x)
+    net.rms_normalise("output_norm", x)
 }

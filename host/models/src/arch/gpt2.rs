@@ -64,6 +64,5 @@ fn build(net: &mut Net) -> Result<Value> {
         let h = net.linear("ffn_down", h, Some(net.config.width))?;
         x = net.graph.named("ffn_residual").add(h, x)?;
     }
-    let x = net.normalise("output_norm", x)?;
-    net.logits(x)
+    net.normalise("output_norm", x)
 }

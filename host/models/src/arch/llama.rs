@@ -64,6 +64,5 @@ pub(super) fn build_with(net: &mut Net, ffn_norm: &'static str) -> Result<Value>
         let h = net.gated_feed_forward(h)?;
         x = net.graph.named("ffn_residual").add(h, x)?;
     }
-    let x = net.rms_normalise("output_norm", x)?;
-    net.logits(x)
+    net.rms_normalise("output_norm", x)
 }

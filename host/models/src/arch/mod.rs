@@ -44,7 +44,7 @@ pub(crate) struct Architecture {
     pub(crate) layout: Layout,
     /// Reads the settings that are its own.
     pub(crate) configure: fn(&Keys, &mut Config) -> Result<()>,
-    /// Builds one step, and gives the logits.
+    /// Builds one step, and gives the rows that `Net::logits` turns into logits.
     pub(crate) build: fn(&mut Net) -> Result<Value>,
 }
 

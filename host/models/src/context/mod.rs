@@ -70,7 +70,7 @@ impl Context {
         let cache = options.cache(model.config())?;
         let batch = options.batch.min(cache.rows());
         let mut builder = StepBuilder::new(model, cache);
-        let one = Bucket { tokens: 1, one_row: false, apart: false, top_k };
+        let one = Bucket { top_k, ..Bucket::of(1) };
         let largest = Bucket { tokens: batch, one_row: !all_logits && batch > 1, ..one };
         let (largest, decode) = (builder.build(largest)?, builder.build(one)?);
         // The first plan decides where the weights live. Decoding runs most, so it chooses, in the
@@ -78,7 +78,11 @@ impl Context {
         workspace.reserve(&largest.graph, largest.outputs())?;
         if sequences > 1 {
             let tokens = steps::round_up(sequences).min(batch);
-            let all = builder.build(Bucket { tokens, apart: model.is_recurrent(), ..one })?;
+            let all = builder.build(Bucket {
+                tokens,
+                run_len: model.is_recurrent().then_some(1),
+                ..one
+            })?;
             workspace.reserve(&all.graph, all.outputs())?;
         }
         // Where neither fits, the largest says best how much is missing.
@@ -150,7 +154,7 @@ impl Context {
         self.check_prompt(tokens)?;
         let place = |(position, &token)| Placed { token, sequence: 0, position, slot: position };
         let placed: Vec<_> = (start..).zip(tokens).map(place).collect();
-        let bucket = Bucket { tokens: tokens.len(), one_row: false, apart: false, top_k: 0 };
+        let bucket = Bucket::of(tokens.len());
         let step = self.steps.builder.build(bucket)?;
         let fill = |&(input, value): &(Input, Value)| {
             let mut values = Vec::new();
@@ -300,7 +304,8 @@ impl Context {
             let len = if is_recurrent { recurrent::step_len(entries) } else { entries.len() };
             let (now, later) = entries.split_at(len);
             let apart = is_recurrent && now[len - 1].sequence != first.sequence;
-            self.step(now.iter().copied(), Bucket { apart, ..self.bucket(len, false, top_k) })?;
+            let bucket = Bucket { run_len: apart.then_some(1), ..self.bucket(len, false, top_k) };
+            self.step(now.iter().copied(), bucket)?;
             entries = later;
         }
         Ok(())
@@ -308,7 +313,7 @@ impl Context {
 
     fn bucket(&self, tokens: usize, last_only: bool, top_k: usize) -> Bucket {
         let tokens = steps::round_up(tokens.clamp(1, self.batch)).min(self.batch);
-        Bucket { tokens, one_row: last_only && tokens > 1, apart: false, top_k }
+        Bucket { tokens, one_row: last_only && tokens > 1, run_len: None, top_k }
     }
 
     /// Runs one step of checked entries. If it fails, the sequences hold the tokens that they held.

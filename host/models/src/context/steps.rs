@@ -5,7 +5,6 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry::{Occupied, Vacant};
-use std::sync::Arc;
 
 use opdock::{Graph, Plan, Progress, Session, Value, Workspace};
 
@@ -44,13 +43,12 @@ pub(super) struct StepBuilder {
 
 impl StepBuilder {
     pub(super) fn new(model: &Model, cache: Cache) -> Self {
-        let weights = Weights::new(Arc::clone(&model.checkpoint), &model.architecture.layout);
-        Self { model: model.clone(), weights, cache }
+        Self { model: model.clone(), weights: model.weights(), cache }
     }
 
     pub(super) fn build(&mut self, bucket: Bucket) -> Result<StepGraph> {
-        let mut net = Net::new(self.model.config(), &mut self.weights, &mut self.cache, bucket);
-        let logits = (self.model.architecture.build)(&mut net)?;
+        let mut net = Net::new(&self.model, &mut self.weights, &mut self.cache, bucket);
+        let logits = (self.model.architecture.build)(&mut net).and_then(|x| net.logits(x))?;
         let vocabulary = net.graph.ty(logits)?.row_len();
         let (logits, ids) = net.likeliest(logits)?;
         Ok(StepGraph { graph: net.graph, inputs: net.inputs, logits, ids, vocabulary })

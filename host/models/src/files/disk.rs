@@ -1,4 +1,4 @@
-//! Opens files, and recognises what people end up with in place of a model.
+//! Opens and replaces files, and recognises what people end up with in place of a model.
 
 use std::fs::File;
 use std::io::ErrorKind;
@@ -42,6 +42,24 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_str(&read_text(path)?)
         .map_err(|error| Error::file(path, format!("bad JSON: {error}")))
+}
+
+/// Has `write` make a file, which then takes the place of `path`: whole, or not at all.
+pub(crate) fn replace(path: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    let draft = path.with_added_extension("part");
+    let commit = || {
+        File::open(&draft)?.sync_all()?;
+        std::fs::rename(&draft, path)
+    };
+    write(&draft).and_then(|()| commit().in_file(path)).inspect_err(|_| {
+        // The error to report is the first.
+        let _ = std::fs::remove_file(&draft);
+    })
+}
+
+/// [`replace`], with these bytes.
+pub(crate) fn write(path: &Path, bytes: impl AsRef<[u8]>) -> Result<()> {
+    replace(path, |draft| std::fs::write(draft, bytes).in_file(path))
 }
 
 /// Whether `name`, joined to a folder, stays inside it.

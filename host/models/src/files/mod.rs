@@ -5,6 +5,7 @@ pub(crate) mod folder;
 pub(crate) mod gguf;
 pub(crate) mod mxfp4;
 mod settings;
+pub(crate) mod tensor_file;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

@@ -115,7 +115,12 @@ impl<'a> Net<'a> {
     }
 
     /// Writes this step's rows into a cache, and gives all of it as `[kv_heads, rows, head_size]`.
+    /// In training those rows are all.
     fn remember(&mut self, name: &str, cache: Value, heads: Value) -> Result<Value> {
+        if self.tuning.is_some() {
+            let heads = self.converted(heads, self.graph.ty(cache)?.dtype)?;
+            return Ok(self.graph.permute(heads, vec![1, 0, 2])?);
+        }
         let (rows, slots) = (self.join_heads(heads)?, self.input(Input::Slots));
         let cache = self.graph.named(name).set_rows(cache, rows, slots)?;
         let cache = self.split_heads(cache, self.config.head_size)?;

@@ -71,6 +71,7 @@ impl Net<'_> {
         outputs: Option<usize>,
     ) -> Result<Value> {
         let matrices = self.weight(part, &[Some(experts.count), outputs, Some(self.row_len(x))])?;
+        let matrices = self.narrowed(matrices)?;
         let y = self.graph.named(part).mul_mat_id(matrices, x, ids)?;
         if !self.has(part, "bias") {
             return Ok(y);

@@ -7,16 +7,21 @@ pub(crate) struct Bucket {
     pub(crate) tokens: usize,
     /// Logits are wanted for the last real token, and not for all.
     pub(crate) one_row: bool,
-    /// For recurrent layers: each token is of another sequence, and not all of one.
-    pub(crate) apart: bool,
+    /// For recurrent layers: another sequence starts after every so many tokens.
+    pub(crate) run_len: Option<usize>,
     /// The logits that each row keeps; 0 is all.
     pub(crate) top_k: usize,
 }
 
 impl Bucket {
+    /// So many tokens of one sequence, with all the logits of each.
+    pub(crate) fn of(tokens: usize) -> Self {
+        Self { tokens, one_row: false, run_len: None, top_k: 0 }
+    }
+
     /// The runs of one sequence's tokens that a recurrent layer sees, and the length of each.
     pub(super) fn runs(self) -> (usize, usize) {
-        if self.apart { (self.tokens, 1) } else { (1, self.tokens) }
+        self.run_len.map_or((1, self.tokens), |len| (self.tokens / len, len))
     }
 }
 
@@ -52,7 +57,7 @@ pub(crate) enum Input {
     HeldRows { count: usize, padding: i32 },
     /// `[B · count]`: where `count` older rows stand before each run's, its last `count` real ones.
     LastRows { count: usize },
-    /// `[B]`: where `count` older rows stand before each run's, the first of them.
+    /// `[T]`: where `count` older rows stand before each run's, the first that each token reads.
     FirstRows { count: usize },
 }
 
@@ -72,7 +77,7 @@ impl Input {
             Self::HeldRows { count, padding: 0 } => ("held_rows", vec![runs * count]),
             Self::HeldRows { count, .. } => ("updated_rows", vec![runs * count]),
             Self::LastRows { count } => ("last_rows", vec![runs * count]),
-            Self::FirstRows { .. } => ("first_rows", vec![runs]),
+            Self::FirstRows { .. } => ("first_rows", vec![bucket.tokens]),
         }
     }
 
@@ -110,7 +115,7 @@ impl Input {
                 set(&mut real_runs.enumerate().flat_map(rows), runs * count, 0);
             }
             Self::FirstRows { count } => {
-                set(&mut (0..runs).map(|index| index * (count + run_len)), runs, 0);
+                set(&mut (0..tokens).map(|token| token + token / run_len * count), tokens, 0);
             }
         }
     }

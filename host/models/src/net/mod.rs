@@ -4,12 +4,16 @@ mod attention;
 mod delta_net;
 mod feed_forward;
 mod input;
+mod tuning;
 
 use opdock::{DType, Graph, State, Value};
 
 pub(crate) use self::input::{Bucket, Input, Placed};
+pub(crate) use self::tuning::{Trained, Tuning};
+use crate::adapter::Adapter;
 use crate::config::{Config, DeltaNet};
 use crate::error::{Error, Result};
+use crate::model::Model;
 use crate::weights::{Name, Weights};
 
 /// How the names of the nodes that choose the likeliest tokens begin.
@@ -39,6 +43,13 @@ pub(crate) struct Net<'a> {
     pub(crate) graph: Graph,
     /// The inputs that the pieces have asked for.
     pub(crate) inputs: Vec<(Input, Value)>,
+    /// The matrices that `linear` has used.
+    pub(crate) linears: Vec<Name>,
+    /// The number of nodes before each layer, and before what follows the last.
+    pub(crate) layer_starts: Vec<usize>,
+    /// In training, the sequences are whole, and the cache gives only its sizes and dtypes.
+    pub(crate) tuning: Option<Tuning>,
+    adapter: &'a Adapter,
     weights: &'a mut Weights,
     cache: &'a mut Cache,
     bucket: Bucket,
@@ -47,15 +58,19 @@ pub(crate) struct Net<'a> {
 
 impl<'a> Net<'a> {
     pub(crate) fn new(
-        config: &'a Config,
+        model: &'a Model,
         weights: &'a mut Weights,
         cache: &'a mut Cache,
         bucket: Bucket,
     ) -> Self {
         Self {
-            config,
+            config: model.config(),
             graph: Graph::new(),
             inputs: Vec::new(),
+            linears: Vec::new(),
+            layer_starts: Vec::new(),
+            tuning: None,
+            adapter: &model.adapter,
             weights,
             cache,
             bucket,
@@ -65,6 +80,7 @@ impl<'a> Net<'a> {
 
     /// Moves to the next layer. After the last, leaves the layers and gives `false`.
     pub(crate) fn next_layer(&mut self) -> bool {
+        self.layer_starts.push(self.graph.nodes().len());
         self.layer = Some(self.layer.map_or(0, |layer| layer + 1))
             .filter(|&layer| layer < self.config.layers);
         self.graph.set_scope(&self.layer.map(|layer| format!("blk.{layer}")).unwrap_or_default());
@@ -117,7 +133,8 @@ impl<'a> Net<'a> {
         outputs: Option<usize>,
     ) -> Result<Value> {
         let matrix = self.weight(part, &[outputs, Some(self.row_len(x))])?;
-        let y = self.graph.named(part).mul_mat(matrix, x)?;
+        self.linears.push(Name { layer: self.layer, part, kind: "weight" });
+        let y = self.product(part, matrix, x)?;
         self.add_bias(part, y)
     }
 
@@ -127,7 +144,7 @@ impl<'a> Net<'a> {
         let logits = if self.has("output", "weight") {
             self.linear("output", x, Some(self.shape(embeddings)[0]))?
         } else {
-            self.graph.named("output").mul_mat(embeddings, x)?
+            self.product("output", embeddings, x)?
         };
         let Some(cap) = self.config.logit_cap else { return Ok(logits) };
         let squashed = self.graph.scale(logits, cap.recip()).and_then(|x| self.graph.tanh(x))?;
@@ -170,12 +187,18 @@ impl<'a> Net<'a> {
 
     fn tensor(&mut self, name: Name, shape: &[Option<usize>]) -> Result<Value> {
         let constant = self.weights.get(name, shape)?;
-        Ok(self.graph.constant(&name.to_string(), constant))
+        self.resident(Trained::Weight(name), constant)
     }
 
     /// The current layer's two states. They are made on first use, so that a layer count from a
     /// damaged file is never trusted for a size.
     fn layer_state(&mut self, states: [(&str, DType, &[usize]); 2]) -> Result<[Value; 2]> {
+        if self.tuning.is_some() {
+            let zeros =
+                |(_, dtype, shape): (_, _, &[usize])| self.graph.fill(shape.into(), 0.0, dtype);
+            let [first, second] = states.map(zeros);
+            return Ok([first?, second?]);
+        }
         let layer = self.layer.unwrap_or_default();
         if layer == self.cache.layers.len() {
             let [first, second] = states.map(|(_, dtype, shape)| State::zeros(dtype, shape));

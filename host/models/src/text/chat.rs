@@ -36,11 +36,11 @@ pub(super) struct ChatTemplate {
 }
 
 impl ChatTemplate {
-    pub(super) fn render(&self, messages: &[Message]) -> Result<String> {
+    /// The conversation, and then the start of a reply if one is `prompted`.
+    pub(super) fn render(&self, messages: &[Message], prompted: bool) -> Result<String> {
         let failed = |cause: &dyn std::fmt::Display| {
-            Error::Invalid(format!(
-                "the model's chat template failed: {cause}; --raw skips the template"
-            ))
+            let advice = if prompted { "; --raw skips the template" } else { "" };
+            Error::Invalid(format!("the model's chat template failed: {cause}{advice}"))
         };
         let source = self.portable_source();
         let mut jinja = environment();
@@ -48,7 +48,7 @@ impl ChatTemplate {
         let template = jinja.template_from_str(&source).map_err(|error| failed(&error))?;
         let (bos_token, eos_token) = (&self.bos_token, &self.eos_token);
         let variables = context! {
-            messages, bos_token, eos_token, add_generation_prompt => true, tools => (), documents => (),
+            messages, bos_token, eos_token, add_generation_prompt => prompted, tools => (), documents => (),
         };
 
         let limit = MAX_ADDED_BYTES
@@ -110,7 +110,7 @@ mod tests {
             bos_token: "<s>".into(),
             eos_token: "</s>".into(),
         };
-        template.render(&[Message::new("user", " a<b ")])
+        template.render(&[Message::new("user", " a<b ")], true)
     }
 
     #[test]

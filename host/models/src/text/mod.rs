@@ -2,6 +2,7 @@
 
 mod channels;
 mod chat;
+mod examples;
 pub(crate) mod folder;
 mod gguf;
 mod pre_tokenizers;
@@ -59,11 +60,7 @@ impl Tokenizer {
 
     /// The tokens of a conversation, up to where the assistant's next reply begins.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        let template = self
-            .template
-            .as_ref()
-            .ok_or_else(|| Error::Invalid("the model has no chat template".into()))?;
-        self.tokens(&template.render(messages)?, false)
+        self.tokens(&self.template()?.render(messages, true)?, false)
     }
 
     /// The text of `tokens`, without the special ones.
@@ -81,6 +78,12 @@ impl Tokenizer {
     /// Whether `token` ends a reply.
     pub fn is_end(&self, token: u32) -> bool {
         self.ends.contains(&token)
+    }
+
+    fn template(&self) -> Result<&ChatTemplate> {
+        self.template
+            .as_ref()
+            .ok_or_else(|| Error::Invalid("the model has no chat template".into()))
     }
 
     fn added_token(&self, text: &str) -> Option<u32> {

@@ -2,12 +2,25 @@
 //! when a device loads it, so planning a model reads no weight.
 
 use half::{bf16, f16};
-use opdock::{Constant, DType, TensorType};
+use opdock::{Constant, DType, Data, TensorType};
 
 use crate::error::{Error, Result};
 use crate::files::{StoredTensor, mxfp4};
 
 type Fill = dyn Fn(&mut [u8]) + Send + Sync;
+
+/// The values of a float or block tensor.
+pub(crate) fn to_f32(tensor: &Constant) -> Vec<f32> {
+    let (bytes, mut values) = (tensor.as_bytes(), vec![0.0; tensor.len()]);
+    let halves = values.iter_mut().zip(bytes.as_chunks().0);
+    match tensor.dtype {
+        DType::F32 => bytemuck::cast_slice_mut(&mut values).copy_from_slice(bytes),
+        DType::F16 => halves.for_each(|(value, &half)| *value = f16::from_ne_bytes(half).into()),
+        DType::BF16 => halves.for_each(|(value, &half)| *value = bf16::from_ne_bytes(half).into()),
+        block => opdock::ops::blocks::decode(block, bytes, &mut values),
+    }
+    values
+}
 
 /// A tensor's type, and how to write its bytes.
 pub(crate) struct Converted {

@@ -5,15 +5,17 @@
 
 mod convert;
 mod names;
+mod order;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::convert::identity;
 use std::sync::Arc;
 
 use opdock::{Constant, DType};
 
-pub(crate) use self::convert::Converted;
-pub(crate) use self::names::Name;
+pub(crate) use self::convert::{Converted, to_f32};
+pub(crate) use self::names::{Name, PREFIXES};
+pub(crate) use self::order::Order;
 use crate::error::{Error, Result};
 use crate::files::{Checkpoint, StoredTensor};
 
@@ -37,13 +39,14 @@ pub(crate) struct Weights {
     checkpoint: Arc<Checkpoint>,
     /// `None` for a GGUF file.
     layout: Option<&'static Layout>,
-    constants: HashMap<Name, Constant>,
+    /// Those that have been asked for.
+    pub(crate) constants: BTreeMap<Name, Constant>,
 }
 
 impl Weights {
     pub(crate) fn new(checkpoint: Arc<Checkpoint>, layout: &'static Layout) -> Self {
         let layout = (!checkpoint.is_gguf()).then_some(layout);
-        Self { checkpoint, layout, constants: HashMap::new() }
+        Self { checkpoint, layout, constants: BTreeMap::new() }
     }
 
     pub(crate) fn has(&self, name: Name) -> bool {

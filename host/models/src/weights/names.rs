@@ -34,7 +34,7 @@ const USUAL_NAMES: &[(&str, &str)] = &[
 ];
 
 /// What may stand before a name, depending on the class that saved the model.
-pub(super) const PREFIXES: [&str; 6] = [
+pub(crate) const PREFIXES: [&str; 6] = [
     "",
     "model.",
     "transformer.",
@@ -44,7 +44,7 @@ pub(super) const PREFIXES: [&str; 6] = [
 ];
 
 /// A name in GGUF's terms: `blk.{layer}.{part}.{kind}`.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Name {
     pub(crate) layer: Option<usize>,
     pub(crate) part: &'static str,
@@ -54,7 +54,7 @@ pub(crate) struct Name {
 
 impl Name {
     /// The names that it may have in safetensors, without a prefix; the usual one first.
-    pub(super) fn in_transformers(self, layout: &Layout) -> Vec<String> {
+    pub(crate) fn in_transformers(self, layout: &Layout) -> Vec<String> {
         let whole = Self { layer: None, ..self }.to_string();
         let layer =
             self.layer.map(|layer| format!("{}.{layer}.", layout.layers)).unwrap_or_default();

@@ -152,10 +152,7 @@ impl Graph {
             .validate(op, inputs, attrs)
             .map_err(|cause| Error::Node { op: op.to_owned(), name: name.clone(), cause })?;
         let outputs: Vec<_> = (types.into_iter().enumerate())
-            .map(|(result, ty)| {
-                let name = if result == 0 { name.clone() } else { format!("{name}.{result}") };
-                self.push(name, ty, Origin::Node(index))
-            })
+            .map(|(result, ty)| self.push(result_name(&name, result), ty, Origin::Node(index)))
             .collect();
         let first = outputs[0];
         let mut inputs = inputs.to_vec();
@@ -179,7 +176,7 @@ impl Graph {
         Ok(())
     }
 
-    /// Every value, each after those that it depends on.
+    /// Every value, in the order in which they were added.
     pub fn values(&self) -> impl ExactSizeIterator<Item = Value> + use<> {
         let graph = self.id;
         (0..self.values.len() as u32).map(move |index| Value { graph, index })
@@ -203,6 +200,33 @@ impl Graph {
     /// Where the value comes from.
     pub fn origin(&self, value: Value) -> Result<&Origin> {
         Ok(&self.entry(value)?.origin)
+    }
+
+    /// Adds a node like an earlier one, over other values of the same types. Gives its results.
+    pub(crate) fn repeat_node(&mut self, index: usize, inputs: Vec<Option<Value>>) -> Vec<Value> {
+        let (model, origin) = (self.nodes[index].clone(), Origin::Node(self.nodes.len()));
+        let name = format!("{}.again", model.name);
+        let result = |(result, value): (usize, &Value)| {
+            let ty = self.values[value.index()].ty.clone();
+            self.push(result_name(&name, result), ty, origin.clone())
+        };
+        let outputs = Vec::from_iter(model.outputs.iter().enumerate().map(result));
+        self.nodes.push(GraphNode { name, inputs, outputs: outputs.clone(), ..model });
+        outputs
+    }
+
+    /// The second result of the `flash_attn` that produced `value`, which gains it if it has none.
+    pub(crate) fn log_sum_exp(&mut self, value: Value) -> Result<Value> {
+        let index = self.producer(value)?;
+        let node = &self.nodes[index];
+        if node.outputs.len() == 1 {
+            let with_lse = node.attrs.clone().with("lse", true);
+            let (_, attrs, mut types) = self.validate(node.schema.name, &node.inputs, &with_lse)?;
+            let lse = self.push(result_name(&node.name, 1), types.remove(1), Origin::Node(index));
+            self.nodes[index].attrs = attrs;
+            self.nodes[index].outputs.push(lse);
+        }
+        self.result(value, 1)
     }
 
     fn entry(&self, value: Value) -> Result<&Entry, OpError> {
@@ -246,6 +270,10 @@ impl Graph {
         let op = Op::parse(op, types.collect::<Result<Vec<_>, _>>()?, attrs)?;
         Ok((op.schema(), op.attrs(), op.infer()?))
     }
+}
+
+fn result_name(node: &str, result: usize) -> String {
+    if result == 0 { node.to_owned() } else { format!("{node}.{result}") }
 }
 
 impl Graph {

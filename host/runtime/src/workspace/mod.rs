@@ -75,6 +75,12 @@ impl Workspace {
         )
     }
 
+    /// An empty workspace with this one's best device and its limit, to try whether plans fit there.
+    pub(crate) fn best_device_alone(&self) -> Self {
+        let Shared { members, policy, referee, .. } = &*self.0;
+        Self::of(members[..1].to_vec(), policy.clone(), referee.clone())
+    }
+
     fn of(members: Vec<Member>, policy: Policy, referee: Option<Device>) -> Self {
         Self(Arc::new(Shared {
             ledger: Mutex::new(Ledger::new(budget::budgets(&members), members.len())),

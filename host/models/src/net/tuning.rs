@@ -1,0 +1,91 @@
+//! What fine-tuning changes in a step's graph: low-rank updates, weights that are state, and their
+//! narrow copies.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use opdock::{Constant, DType, State, TensorType, Value};
+
+use super::Net;
+use crate::error::Result;
+use crate::weights::{Name, to_f32};
+
+/// A tensor that may be trained.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Trained {
+    Weight(Name),
+    /// The first matrix of a weight's low-rank update.
+    Down(Name),
+    /// The second.
+    Up(Name),
+}
+
+impl fmt::Display for Trained {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Weight(name) => write!(f, "{name}"),
+            Self::Down(name) => write!(f, "{name}.lora_a"),
+            Self::Up(name) => write!(f, "{name}.lora_b"),
+        }
+    }
+}
+
+/// How a model is trained.
+pub(crate) struct Tuning {
+    /// The model's own weights are trained, and not its adapter.
+    pub(crate) is_whole: bool,
+    /// The dtype in which products read f32 weights.
+    pub(crate) precision: DType,
+    pub(crate) states: BTreeMap<Trained, (State, Value)>,
+}
+
+impl Net<'_> {
+    /// The product with the matrix `part`, and with its low-rank update if the adapter has one.
+    pub(super) fn product(&mut self, part: &'static str, matrix: Value, x: Value) -> Result<Value> {
+        let (name, matrix) =
+            (Name { layer: self.layer, part, kind: "weight" }, self.narrowed(matrix)?);
+        let y = self.graph.named(part).mul_mat(matrix, x)?;
+        let Some(update) = self.adapter.updates.get(&name) else { return Ok(y) };
+        let down = self.resident(Trained::Down(name), update.down.clone())?;
+        let up = self.resident(Trained::Up(name), update.up.clone())?;
+        let h = self.graph.named(format!("{part}.lora_a")).mul_mat(down, x)?;
+        let h = self.graph.named(format!("{part}.lora_scale")).scale(h, update.scale)?;
+        let h = self.graph.named(format!("{part}.lora_b")).mul_mat(up, h)?;
+        Ok(self.graph.named(format!("{part}.lora")).add(h, y)?)
+    }
+
+    /// A constant; or f32 state that starts with its values, if it is trained.
+    pub(super) fn resident(&mut self, which: Trained, constant: Constant) -> Result<Value> {
+        let is_trained = |tuning: &&mut Tuning| match which {
+            Trained::Weight(name) => tuning.is_whole && name.part != "rope_freqs",
+            _ => !tuning.is_whole,
+        };
+        let Some(tuning) = self.tuning.as_mut().filter(is_trained) else {
+            return Ok(self.graph.constant(&which.to_string(), constant));
+        };
+        if let Some(&(_, value)) = tuning.states.get(&which) {
+            return Ok(value);
+        }
+        let ty = TensorType::new(DType::F32, constant.shape.clone());
+        let fill =
+            move |bytes: &mut [u8]| bytes.copy_from_slice(bytemuck::cast_slice(&to_f32(&constant)));
+        let state = State::new(Constant::computed(ty, fill)?);
+        let value = self.graph.state(&which.to_string(), &state);
+        tuning.states.insert(which, (state, value));
+        Ok(value)
+    }
+
+    /// The matrix, as training's products read it.
+    pub(super) fn narrowed(&mut self, matrix: Value) -> Result<Value> {
+        match &self.tuning {
+            Some(tuning) if self.graph.ty(matrix)?.dtype == DType::F32 => {
+                self.converted(matrix, tuning.precision)
+            }
+            _ => Ok(matrix),
+        }
+    }
+
+    pub(super) fn converted(&mut self, x: Value, dtype: DType) -> Result<Value> {
+        Ok(if self.graph.ty(x)?.dtype == dtype { x } else { self.graph.cast(x, dtype)? })
+    }
+}

@@ -1,0 +1,119 @@
+//! Reads a file of training data: plain text, or JSON records.
+
+use std::path::Path;
+
+use serde_json::{Deserializer, Value};
+
+use crate::error::{Error, InFile, Result};
+use crate::text::Message;
+
+/// One example.
+pub(super) enum Record {
+    /// A whole file of plain text.
+    Prose(String),
+    Text(String),
+    Tokens(Vec<u32>),
+    Chat(Vec<Message>),
+}
+
+/// Gives each record to `take`. Its complaint, like any other, is reported with the record's line.
+pub(super) fn read(path: &Path, mut take: impl FnMut(Record) -> Result<(), String>) -> Result<()> {
+    let text = decode(std::fs::read(path).in_file(path)?).in_file(path)?;
+    if !is_json(path, &text) {
+        return take(Record::Prose(text)).in_file(path);
+    }
+    let mut values = Deserializer::from_str(&text).into_iter::<Value>();
+    loop {
+        let rest = text[values.byte_offset()..].trim_start();
+        let fault = |cause: String| {
+            let line = text[..text.len() - rest.len()].matches('\n').count() + 1;
+            Error::file(path, format!("line {line}: {cause}"))
+        };
+        match values.next() {
+            None => return Ok(()),
+            Some(Err(error)) => return Err(fault(format!("bad JSON ({error})"))),
+            Some(Ok(Value::Array(list))) => {
+                for (number, value) in (1..).zip(&list) {
+                    let taken = parse(value).and_then(&mut take);
+                    taken.map_err(|cause| fault(format!("item {number} of the list: {cause}")))?;
+                }
+            }
+            Some(Ok(value)) => parse(&value).and_then(&mut take).map_err(fault)?,
+        }
+    }
+}
+
+/// UTF-8, or UTF-16 with a byte-order mark; any line ending. Files that were joined may have a mark
+/// before each part.
+fn decode(bytes: Vec<u8>) -> Result<String, String> {
+    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units = rest.as_chunks().0.iter().map(|&pair| unit(pair));
+        char::decode_utf16(units).collect::<Result<String, _>>().map_err(|_| "damaged UTF-16")
+    };
+    let text = match &bytes[..] {
+        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes)?,
+        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes)?,
+        [0x1f, 0x8b, ..] | [b'P', b'A', b'R', b'1', ..] | [b'P', b'K', 3, 4, ..] => {
+            return Err("a compressed or Parquet file; the data must be text or JSON Lines".into());
+        }
+        _ => String::from_utf8(bytes).map_err(|error| {
+            let good = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+            let line = good.iter().filter(|&&byte| byte == b'\n').count() + 1;
+            format!("line {line}: not UTF-8; save the file as UTF-8")
+        })?,
+    };
+    if text.contains('\0') {
+        return Err("it holds zero bytes; save it as UTF-8 text".into());
+    }
+    let text = text.replace("\r\n", "\n").replace('\r', "\n").replace("\n\u{feff}", "\n");
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// By its name, or else by its start.
+fn is_json(path: &Path, text: &str) -> bool {
+    let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+    let first = text.trim_start().strip_prefix('{').map(str::trim_start);
+    ["jsonl", "ndjson", "json"].iter().any(|known| extension == *known)
+        || first.is_some_and(|rest| rest.starts_with('"'))
+}
+
+/// A table that was saved as JSON has null for the columns that a row lacks.
+fn field<'a>(object: &'a Value, names: &[&str]) -> Option<&'a Value> {
+    names.iter().find_map(|name| object.get(name).filter(|value| !value.is_null()))
+}
+
+fn parse(record: &Value) -> Result<Record, String> {
+    if let Some(messages) = field(record, &["messages", "conversations"]) {
+        let turns = messages.as_array().ok_or("\"messages\" must be a list")?;
+        let turn =
+            |(number, turn)| message(turn).map_err(|cause| format!("message {number} {cause}"));
+        (1..).zip(turns).map(turn).collect::<Result<_, _>>().map(Record::Chat)
+    } else if let Some(tokens) = field(record, &["tokens", "input_ids"]) {
+        let id = |value: &Value| {
+            let whole = value.as_f64().filter(|id| id.fract() == 0.0 && (0.0..2e9).contains(id));
+            whole.map(|id| id as u32).ok_or(format!("{:.40} is no token id", value.to_string()))
+        };
+        let ids = tokens.as_array().ok_or("\"tokens\" must be a list of ids")?;
+        ids.iter().map(id).collect::<Result<_, _>>().map(Record::Tokens)
+    } else if let Some(text) = field(record, &["text"]) {
+        Ok(Record::Text(text.as_str().ok_or("\"text\" must be a string")?.to_owned()))
+    } else {
+        Err("a record must be an object with \"text\", \"tokens\" or \"messages\"".into())
+    }
+}
+
+/// In OpenAI's form or in ShareGPT's.
+fn message(turn: &Value) -> Result<Message, &'static str> {
+    let role = field(turn, &["role", "from"]).and_then(Value::as_str).ok_or("has no \"role\"")?;
+    let role = match role.trim().to_lowercase() {
+        role if role == "human" => "user".to_owned(),
+        role if role == "gpt" || role == "model" => "assistant".to_owned(),
+        role => role,
+    };
+    let content = match field(turn, &["content", "value"]) {
+        Some(Value::String(text)) => Some(text.clone()),
+        Some(Value::Array(parts)) => parts.iter().map(|part| part["text"].as_str()).collect(),
+        _ => None,
+    };
+    Ok(Message { role, content: content.ok_or("has no text as its \"content\"")? })
+}
