@@ -23,6 +23,7 @@ const PATTERNS: &[Pattern] = &[
     Pattern { candidates: rope::candidates, select: rope::select },
     Pattern { candidates: rows::gained_candidates, select: rows::gained },
     Pattern { candidates: Routing::candidates, select: routing::select },
+    Pattern { candidates: dots::candidates, select: dots::select },
 ];
 
 /// The kernel of a group that [`prepare`] made.

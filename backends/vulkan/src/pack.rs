@@ -47,7 +47,9 @@ pub fn choose(constant: &Tensor, consumers: &[Node]) -> Option<Packing> {
         [.., rows, _] => rows.is_multiple_of(BAND_ROWS),
         _ => false,
     };
-    let multiplies = |node: &Node| matches!(node.op(), Ok(Op::MulMat { .. } | Op::MulMatId { .. }));
+    let multiplies = |node: &Node| {
+        matches!(node.op(), Ok(Op::MulMat { .. } | Op::MulMatId { .. } | Op::OutProd { .. }))
+    };
     let looks_up = |node: &Node| matches!(node.op(), Ok(Op::GetRows { ids, .. }) if constant.rank() == 2 && ids.rank() == 1);
     let packs = constant.dtype.is_block()
         && !constant.is_empty()

@@ -9,7 +9,10 @@ use crate::kernels::*;
 
 pub fn select(node: &Node, caps: &Caps) -> Selection {
     let op = node.op()?;
-    let reads_packed = matches!(op, Op::MulMat { .. } | Op::MulMatId { .. } | Op::GetRows { .. });
+    let reads_packed = matches!(
+        op,
+        Op::MulMat { .. } | Op::MulMatId { .. } | Op::OutProd { .. } | Op::GetRows { .. }
+    );
     if !reads_packed && node.tensors().any(|tensor| tensor.layout != 0) {
         return Err(Refusal::because("only products and get_rows read packed weights"));
     }
@@ -63,7 +66,7 @@ pub fn select(node: &Node, caps: &Caps) -> Selection {
         }
         Op::Upscale { x, mode, .. } => images::upscale(x, mode, out),
         Op::RmsNormBack { .. } | Op::SoftMaxBack { .. } => rows::back(node, caps),
-        Op::FlashAttnBack { .. } => flash_attn::back::select(node, caps),
+        Op::FlashAttnBack { .. } => flash_attn_back::select(node, caps),
         Op::Pool2dBack { grad, x, mode, kernel, stride, padding } => {
             images::pool_2d_back([grad, x], mode, [kernel, stride, padding, [1, 1]], out, caps)
         }

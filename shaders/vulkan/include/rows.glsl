@@ -19,7 +19,7 @@ const uint WHOLE = 0, MEASURE = 1, APPLY = 2;
 layout(constant_id = 1) const uint PHASE = WHOLE;
 layout(constant_id = 2) const bool ALIGNED = false;
 layout(constant_id = 3) const uint X = F32;
-layout(constant_id = 4) const uint OTHER = ABSENT;  // the dtype of a mask or a gain
+layout(constant_id = 4) const uint OTHER = ABSENT;  // the dtype of a mask, a gain or a factor
 
 // This team's rows, and the indices of its part.
 Row x_row, other_row, y_row;

@@ -88,13 +88,14 @@ void store_sums() {
                 uint item = i * SUBGROUP_SIZE + gl_SubgroupInvocationID;
                 uint row = first_row + item / FOURS, m = first_m + item % FOURS * 4;
                 vec4 values = uintBitsToFloat(staged[start + item / FOURS * SUM_PITCH + item % FOURS]) * scales[row];
+                if (SWAPS_COLUMNS) values = values.xzyw;
                 [[unroll]] for (uint part = 0; part < 4; part++) values[part] *= w_scale(m - tile.first_m + part);
                 if (row < tile.rows && m < p.m) F32x4s(tile.out_rows + 4 * (uint64_t(results[row]) * p.m + m)).at[0] = values + addends[i];
             }
         } else {
             [[dont_unroll]] for (uint item = gl_SubgroupInvocationID; item < MATRIX_N * OWN_M; item += SUBGROUP_SIZE) {
                 uint row = first_row + item / OWN_M, column = item % OWN_M;
-                float sum = uintBitsToFloat(staged[start + item / OWN_M * SUM_PITCH + column / 4][column % 4]);
+                float sum = uintBitsToFloat(staged[start + item / OWN_M * SUM_PITCH + column / 4][sums_column(column) % 4]);
                 if (row < tile.rows) store_result(results[row], first_m + column, sum * scales[row] * w_scale(own_m() + column));
             }
         }

@@ -24,7 +24,7 @@ void multiply(uint first_run) {
 }
 
 float store_sum(const in uint row, const in uint column, const in float sum) {
-    if (row < tile.rows) store_result(results[row], tile.first_m + column, sum * scales[row] * w_scale(column));
+    if (row < tile.rows) store_result(results[row], tile.first_m + sums_column(column), sum * scales[row] * w_scale(column));
     return sum;
 }
 

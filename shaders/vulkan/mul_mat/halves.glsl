@@ -15,6 +15,13 @@ const uint K_GRANULE = 64;
 // The bytes from the start of a staged row to its scale.
 uint scale_offset(uint k) { return 2 * K_GRANULE * ceil_div(k, K_GRANULE); }
 
+// For a row whose largest magnitude has these bits: its scale, and the inverse. The largest value
+// lands in [2^14, 2^15). A row with an infinity or a NaN stays as it is.
+vec2 scale_and_factor(uint largest) {
+    uint exponent = largest >> 23 == 255 ? 127 : max(largest >> 23, 15) - 14;
+    return uintBitsToFloat(uvec2(exponent, 254 - exponent) << 23);
+}
+
 // Values 8 * eighth to 8 * eighth + 7 of a unit.
 uvec4 unit_halves(uint dtype, PackedUnit unit, Scales scales, uint eighth) {
     f16vec2 scale = f16vec2(scales.scale[eighth / 2]), bias = f16vec2(scales.bias[eighth / 2]);

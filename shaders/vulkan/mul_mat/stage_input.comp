@@ -74,9 +74,7 @@ void main() {
         squares += subgroup_squares[i];
     }
 
-    // The largest value lands in [2^14, 2^15). A row with an infinity or a NaN stays as it is.
-    uint exponent = largest >> 23 == 255 ? 127 : max(largest >> 23, 15) - 14;
-    float factor = uintBitsToFloat(254 - exponent << 23), scale = uintBitsToFloat(exponent << 23);
+    float scale = scale_and_factor(largest).x, factor = scale_and_factor(largest).y;
     if (GAIN_TYPE != ABSENT) scale *= inversesqrt(squares / p.k + p.eps);
     if (first == 0) F32s(staged + scale_offset(p.k)).at[0] = scale;
     [[unroll]] for (uint i = 0; i < KEPT; i++) store_values(staged, first + i * stride, kept[i] * factor);

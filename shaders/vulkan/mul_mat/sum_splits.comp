@@ -5,17 +5,30 @@
 #define PUSHED_PARAMS uint64_t partials, addend, sums; uint len, splits, m, addend_pitch;
 #include "common.glsl"
 
-const uint EACH = 4;
+// A thread has EACH results, and asks for this many splits of them all before it waits.
+const uint EACH = 4, AT_ONCE = 4;
+
+uint index_of(uint i) { return (group_id() * EACH + i) * THREADS + gl_LocalInvocationIndex; }
 
 void main() {
-    [[unroll]] for (uint i = 0; i < EACH; i++) {
-        uint index = (group_id() * EACH + i) * THREADS + gl_LocalInvocationIndex;
-        if (index >= p.len) continue;
-        uint64_t addend = p.addend + 4 * (uint64_t(index / p.m) * p.addend_pitch + index % p.m);
-        float sum = p.addend == 0 ? 0 : F32s(addend).at[0];
-        for (uint split = 0; split < p.splits; split++) {
-            sum += F32s(p.partials + 4 * (uint64_t(split) * p.len + index)).at[0];
+    uvec4 indices = min(uvec4(index_of(0), index_of(1), index_of(2), index_of(3)), p.len - 1);
+    vec4 sums = vec4(0);
+    if (p.addend != 0) {
+        [[unroll]] for (uint i = 0; i < EACH; i++) {
+            sums[i] = F32s(p.addend + 4 * (uint64_t(indices[i] / p.m) * p.addend_pitch + indices[i] % p.m)).at[0];
         }
-        F32s(p.sums + 4 * uint64_t(index)).at[0] = sum;
+    }
+    for (uint first = 0; first < p.splits; first += AT_ONCE) {
+        mat4 terms = mat4(0);
+        [[unroll]] for (uint j = 0; j < AT_ONCE; j++) {
+            uint64_t split = p.partials + 4 * uint64_t(first + j) * p.len;
+            [[unroll]] for (uint i = 0; i < EACH; i++) {
+                if (first + j < p.splits) terms[j][i] = F32s(split + 4 * uint64_t(indices[i])).at[0];
+            }
+        }
+        [[unroll]] for (uint j = 0; j < AT_ONCE; j++) sums += terms[j];
+    }
+    [[unroll]] for (uint i = 0; i < EACH; i++) {
+        if (index_of(i) < p.len) F32s(p.sums + 4 * uint64_t(indices[i])).at[0] = sums[i];
     }
 }

@@ -103,7 +103,8 @@ void main() {
         stage_w(k);
         stage_x(k);
         barrier();
-        [[dont_unroll]] for (uint four = 0; four < STEP / 4; four++) {
+        uint fours = ceil_div(min(tile.end_k - k, STEP), 4);
+        [[dont_unroll]] for (uint four = 0; four < fours; four++) {
             vec4 w[OWN_M];
             [[unroll]] for (uint i = 0; i < OWN_M; i++) w[i] = staged[(i * LANES_M + lane_m) * PITCH + four];
             [[unroll]] for (uint j = 0; j < OWN_N; j++) {

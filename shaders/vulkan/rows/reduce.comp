@@ -1,4 +1,5 @@
-// One number from each row: its sum, its mean, its largest value, or that value's index.
+// One number from each row: its sum, its mean, its largest value, or that value's index. With
+// `other`, the sum is of their products.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 #include "rows.glsl"
@@ -22,12 +23,18 @@ uvec2 best_key() {
     return team_first(best);
 }
 
+float part_dot() {
+    vec4 sums = vec4(0);
+    FOR_QUADS(i) sums += within(i, load_x(i) * load_other(i));
+    return team_sum(sum_of(sums));
+}
+
 void main() {
     if (!find_part() || (PHASE == APPLY && part != 0)) return;
     uvec2 found;
     if (KIND >= MAX) found = best_key();
     else if (PHASE == APPLY) found = floatBitsToUint(partial_sum(p.walk.extents.x)).xx;
-    else found = floatBitsToUint(part_sum()).xx;
+    else found = floatBitsToUint(OTHER == ABSENT ? part_sum() : part_dot()).xx;
     if (PHASE == MEASURE) {
         store_partial_bits(found);
     } else if (member_id() == 0) {

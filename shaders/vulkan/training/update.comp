@@ -1,4 +1,5 @@
-// A step of SGD or of AdamW. A thread updates one parameter, and its moments.
+// A step of SGD or of AdamW. A thread updates WIDTH parameters and their moments: 1 at any strides,
+// or 4 that are dense and aligned.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 #include "quads.glsl"
@@ -6,6 +7,7 @@
 
 layout(constant_id = 0) const uint GRAD = F32;
 layout(constant_id = 1) const uint STEP = ABSENT;  // the dtype of AdamW's count
+layout(constant_id = 2) const uint WIDTH = 1;
 
 PARAMS {
     View grad, param;
@@ -18,21 +20,26 @@ PARAMS {
     float eps;
 } p;
 
+vec4 load(uint dtype, uint64_t address) { return WIDTH == 4 ? load_dense_quad(dtype, address) : vec4(load_float(dtype, address)); }
+
+void store(uint64_t address, vec4 values) {
+    if (WIDTH == 4) F32x4s(address).at[0] = values;
+    else F32s(address).at[0] = values.x;
+}
+
 void main() {
     uvec4 at;
     if (!thread_point(p.walk, at)) return;
     uint64_t param = address_of(p.param, at), offset = param - p.first_param;
-    float rate = F32s(p.rate).at[0], change = load_float(GRAD, address_of(p.grad, at));
-    change *= float_or(p.factor, 1);
+    float rate = F32s(p.rate).at[0];
+    vec4 value = load(F32, param), change = load(GRAD, address_of(p.grad, at)) * float_or(p.factor, 1);
     if (STEP != ABSENT) {
-        F32s mean = F32s(p.mean + offset), variance = F32s(p.variance + offset);
-        vec2 moments = p.old * vec2(mean.at[0], variance.at[0]) + p.fresh * vec2(change, change * change);
-        mean.at[0] = moments.x;
-        variance.at[0] = moments.y;
         vec2 powers = p.logarithms * float(load_int(STEP, p.step));
-        moments /= -vec2(exp_minus_one(powers.x), exp_minus_one(powers.y));
-        change = moments.x / (sqrt(moments.y) + p.eps);
+        vec4 mean = p.old.x * load(F32, p.mean + offset) + p.fresh.x * change;
+        vec4 variance = p.old.y * load(F32, p.variance + offset) + p.fresh.y * (change * change);
+        store(p.mean + offset, mean);
+        store(p.variance + offset, variance);
+        change = mean / -exp_minus_one(powers.x) / (sqrt(variance / -exp_minus_one(powers.y)) + p.eps);
     }
-    float value = F32s(param).at[0];
-    F32s(param).at[0] = value - rate * (change + p.weight_decay * value);
+    store(param, value - rate * (change + p.weight_decay * value));
 }

@@ -11,7 +11,6 @@ pub mod pipeline;
 pub mod queue;
 pub mod quirks;
 pub mod reads;
-mod store;
 
 use ash::prelude::VkResult;
 use ash::vk;

@@ -8,13 +8,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use ash::vk;
-use opdock_sdk::Result;
+use opdock_sdk::{Result, Store};
 use opdock_shaders::Shader;
 use rayon::prelude::*;
 
 use super::float_controls::with_modes;
 use super::gpu::Gpu;
-use super::store::Store;
 use super::{During, quirks};
 
 /// Every device has this many bytes of push constants.

@@ -63,7 +63,7 @@ pub struct Job<'a> {
     pub dtype: DType,
     pub shape: &'a [usize],
     pub x: Operand,
-    /// A mask or a gain, which broadcasts to x.
+    /// A mask, a gain or a factor, which broadcasts to x.
     pub other: Option<&'a Tensor>,
     /// In place of `other`: words for each row, which the shader reads by itself.
     pub notes: Option<Operand>,

@@ -3,6 +3,7 @@
 use opdock_sdk::{DType, Node, Op, Refusal, Tensor, TensorType};
 use opdock_shaders as shaders;
 
+use super::columns::{Columns, Reduction};
 use super::movement::fill;
 use super::rows::{Job, one_per_row};
 use super::walk::{Operand, Walk, code_of};
@@ -15,8 +16,12 @@ pub fn repeat_back(grad: &Tensor, out: &Tensor, caps: &Caps) -> Selection {
     let mut passes = grad.tile_sums(&out.shape).into_iter().peekable();
     while let Some(pass) = passes.next() {
         let sums = passes.peek().map_or(out.into(), |next| kernel.scratch(next.ty.bytes()));
-        let x = Operand::new(source, pass.strides);
-        kernel = Job::sums(&pass.ty, x, &sums).after(kernel, caps)?;
+        if let Some(matrix) = Columns::of_transposed(&pass.ty, &pass.strides, source.clone()) {
+            matrix.reduce(&mut kernel, Reduction::Sum, &sums, caps);
+        } else {
+            let x = Operand::new(source, pass.strides);
+            kernel = Job::sums(&pass.ty, x, &sums).after(kernel, caps)?;
+        }
         source = sums;
     }
     Ok(kernel)
@@ -86,11 +91,15 @@ pub fn update(node: &Node) -> Selection {
     };
     let param = node.output();
     let numbers = [betas, betas.map(|beta| 1.0 - beta), betas.map(f64::ln)];
-    let parts = Walk::new(&param.shape, [grad.into(), param.into()]).boxes().into_iter();
-    let dispatches = parts.map(|part| {
+    let walks = Walk::new(&param.shape, [grad.into(), param.into()])
+        .by_widths(4, [grad.dtype.block_bytes(), 4]);
+    let parts = walks
+        .into_iter()
+        .flat_map(|(walk, width)| walk.boxes().into_iter().map(move |part| (part, width)));
+    let dispatches = parts.map(|(part, width)| {
         let dispatch = part
             .dispatch(&shaders::TRAINING_UPDATE)
-            .constants([grad.dtype.code(), code_of(step)])
+            .constants([grad.dtype.code(), code_of(step), width as u32])
             .float(decay)
             .read(rate)
             .read_optional(factor)

@@ -14,18 +14,20 @@ use crate::values::{Values, within};
 type Pattern = fn(&mut Draft, usize);
 
 /// The name, the number of cases for each way of reading, and what writes one for some tokens.
-const PATTERNS: [(&str, usize, Pattern); 11] = [
+const PATTERNS: [(&str, usize, Pattern); 13] = [
     ("fused_norm", 40, norm_and_gain),
     ("fused_rope", 60, rope_into_cache),
     ("fused_bias", 60, product_and_bias),
     ("fused_glu", 50, gate_and_up),
     ("fused_qkv", 35, shared_input),
+    ("fused_siblings", 12, sum_of_siblings),
     ("fused_experts", 35, experts),
     ("fused_routing", 50, routing),
     ("fused_embedding", 25, tied_embedding),
     ("fused_attention", 30, attention_block),
     ("fused_feed_forward", 25, feed_forward_block),
     ("fused_layer", 15, layer),
+    ("fused_sums", 20, sum_of_products),
 ];
 
 pub(super) fn add(suite: &mut Suite) {
@@ -81,6 +83,30 @@ fn normalise(case: &mut Draft, x: Id) -> Id {
     commuted(case, "mul", x, gain)
 }
 
+/// What a backward pass sums: squares or products, over all, along rows or down columns.
+fn sum_of_products(case: &mut Draft, tokens: usize) {
+    let rows = tokens * case.pick(&[1, 9]);
+    let shape = [rows, case.pick(&[64, 64, 200, 33])];
+    let a = hidden(case, rows, shape[1]);
+    let terms = match case.size(0..=3) {
+        0 => case.call("sqr", [a]),
+        kind => {
+            let b = if kind == 1 { operand_for(case, a) } else { case.activations(&shape) };
+            commuted(case, "mul", a, b)
+        }
+    };
+    let grad = match case.size(0..=5) {
+        0 => case.op(Op::Permute { x: terms, axes: vec![1, 0] }),
+        1 => case.reshape(terms, &[tokens, rows / tokens, shape[1]]),
+        _ => terms,
+    };
+    match case.size(0..=2) {
+        0 => case.call("sum", [grad]),
+        1 => case.call("sum_rows", [grad]),
+        _ => case.op(Op::RepeatBack { grad, shape: vec![case.ty(grad).row_len()] }),
+    };
+}
+
 /// An input for products, half the time by way of a norm.
 fn hidden(case: &mut Draft, tokens: usize, width: usize) -> Id {
     let x = match case.one_in(6) {
@@ -101,6 +127,15 @@ fn operand_for(case: &mut Draft, x: Id) -> Id {
             case.floats(&shape, Values::Uniform(0.5, 1.0))
         }
     }
+}
+
+/// Products of one input, one of which is the other's addend.
+fn sum_of_siblings(case: &mut Draft, tokens: usize) {
+    let ((dtype, width), rows) = (weight_format(case, 512), 16 * case.size(1..=32));
+    let x = hidden(case, tokens, width);
+    let [first, second] = [(); 2].map(|()| project(case, dtype, x, rows));
+    let operands = if case.rng.bool() { [first, second] } else { [second, first] };
+    case.call("add", operands);
 }
 
 fn norm_and_gain(case: &mut Draft, tokens: usize) {

@@ -259,7 +259,7 @@ fn cross_entropy(suite: &mut Suite, dtype: DType) {
             let shape = [case.extent_or_empty(40), case.extent(1500)];
             write(case, shape);
         });
-        for shape in [[2, 200_000], [70_001, 2]] {
+        for shape in [[2, 200_000], [70_001, 2], [5, 16_001]] {
             suite.add(op, 1, |case| write(case, shape));
         }
         suite.add(op, 3, |case| {

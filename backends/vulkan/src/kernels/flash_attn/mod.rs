@@ -3,7 +3,6 @@
 //! Many queries go to a tier of `matrices` where the device has one, and then `plain` computes
 //! again the few blocks that f16 spoiled. All else is `plain`'s alone.
 
-pub mod back;
 mod matrices;
 mod plain;
 

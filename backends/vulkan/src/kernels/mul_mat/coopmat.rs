@@ -6,13 +6,17 @@ use opdock_shaders as shaders;
 
 use super::problem::{ExpertTiles, Problem, SPLIT_GRANULE, Side, Tiles};
 use super::{Addend, Product, Prologue, tiled};
-use crate::dispatch::{Dispatch, Kernel, Selection, require};
+use crate::dispatch::{Dispatch, Kernel, Selection, Span, require};
 use crate::driver::adapter::Caps;
+use crate::kernels::columns::{Columns, Reduction};
 use crate::kernels::operand::{Access, F16_VECTORS, Operand, dtype_code, stride};
 use crate::pack;
 
 /// A staged row is padded to a multiple of this many values, and as many again hold its scale.
 const K_GRANULE: usize = 64;
+
+/// Offsets within a tile of w have 32 bits.
+const LARGEST_PITCH: usize = 1 << 24;
 
 fn staged_pitch(k: usize) -> usize {
     2 * (k.next_multiple_of(K_GRANULE) + K_GRANULE)
@@ -31,10 +35,10 @@ fn x_along_k(product: &Product) -> Tensor {
 pub fn takes(product: &Product, caps: &Caps) -> bool {
     let (w, x) = (product.w, x_along_k(product));
     let has_vectors =
-        || Operand::new(w).is_ok_and(|w| w.access == Access::Vectors && w.pitch() < 1 << 24);
+        || Operand::new(w).is_ok_and(|w| w.access == Access::Vectors && w.pitch() < LARGEST_PITCH);
     let can_stage = match (w.dtype, product.outer) {
-        (DType::F32, _) | (DType::BF16 | DType::MXFP4, true) => false,
-        (_, true) => !tiled::is_narrow(product),
+        (DType::F32, _) => false,
+        (_, true) => !tiled::is_narrow(product) && stride(w, 1) < LARGEST_PITCH,
         (dtype, false) => {
             (dtype.is_block() || has_vectors()) && x.row_len().is_multiple_of(pack::UNIT)
         }
@@ -45,14 +49,31 @@ pub fn takes(product: &Product, caps: &Caps) -> bool {
         && u32::try_from(x.rows() * staged_pitch(x.row_len())).is_ok()
 }
 
-/// Appends the dispatch that stages `x`, and returns where it lies.
-fn stage(
+/// Appends the dispatches that stage the columns of `x`, and returns where they lie.
+fn stage_columns(kernel: &mut Kernel, x: &Columns, caps: &Caps) -> Span {
+    let (largest, pitch) = (kernel.scratch(4 * x.columns), staged_pitch(x.rows));
+    let span = kernel.scratch(x.columns * pitch);
+    x.reduce(kernel, Reduction::Largest, &largest, caps);
+    let squares = x.rows.div_ceil(K_GRANULE) * x.columns.div_ceil(K_GRANULE);
+    kernel.push(
+        Dispatch::new(&shaders::MUL_MAT_STAGE_COLUMNS, squares)
+            .constants([x.dtype.code()])
+            .read(&x.span)
+            .read(largest)
+            .write(&span)
+            .uints([x.pitch, x.rows, x.columns, pitch]),
+    );
+    span
+}
+
+/// Appends the dispatch that stages the rows of `x`, and returns where it lies.
+fn stage_rows(
     kernel: &mut Kernel,
     prologue: Prologue,
     x: &Tensor,
     swaps_middles: bool,
     caps: &Caps,
-) -> Result<Side, Refusal> {
+) -> Result<Span, Refusal> {
     let (operand, k) = (Operand::new(x)?, x.row_len());
     let (gain, eps, glu) = match prologue {
         Prologue::None => (None, 0.0, None),
@@ -78,13 +99,30 @@ fn stage(
         .write(&span)
         .uints([k, operand.step(), pitch, x.rank() - 1, operand.form()])
         .float(eps);
-    let (mut pitches, mut next_pitch) = (Vec::new(), pitch);
     for (back, &extent) in x.shape.iter().rev().enumerate().skip(1) {
         dispatch = dispatch.size(stride(x, back)).size(extent);
+    }
+    kernel.push(dispatch);
+    Ok(span)
+}
+
+/// Stages `x` by the way that it lies in memory.
+fn stage(
+    kernel: &mut Kernel,
+    prologue: Prologue,
+    x: &Tensor,
+    swaps_middles: bool,
+    caps: &Caps,
+) -> Result<Side, Refusal> {
+    let span = match (prologue, Columns::of_transposed(x, &x.strides, x.into())) {
+        (Prologue::None, Some(columns)) if !swaps_middles => stage_columns(kernel, &columns, caps),
+        _ => stage_rows(kernel, prologue, x, swaps_middles, caps)?,
+    };
+    let (mut pitches, mut next_pitch) = (Vec::new(), staged_pitch(x.row_len()));
+    for &extent in x.outer_shape().iter().rev() {
         pitches.push(if extent > 1 { next_pitch } else { 0 });
         next_pitch *= extent;
     }
-    kernel.push(dispatch);
     let pitch = pitches.remove(0);
     Ok(Side { span, constants: F16_VECTORS, form: 0, pitch, step: 2, batch_pitches: pitches })
 }
@@ -142,7 +180,7 @@ impl Tiling {
         let matrix = caps.coopmat.filter(|_| !caps.coopmat2);
         let shader =
             matrix.map_or(&shaders::MUL_MAT_COOPMAT2_STAGED, |_| &shaders::MUL_MAT_COOPMAT);
-        problem.push(kernel, Tiles { shader, m, n, splits }, |dispatch| match matrix {
+        problem.push(kernel, Tiles::new(shader, (m, n), splits), |dispatch| match matrix {
             Some(matrix) => dispatch
                 .threads(m / own.0 * n / own.1 * caps.subgroup_size)
                 .constants(steps)
@@ -201,7 +239,7 @@ fn push_workgroup_tiles(kernel: &mut Kernel, problem: &Problem, splits: usize) {
         && problem.n.is_multiple_of(n)
         && problem.k.is_multiple_of(SPLIT_GRANULE);
     let (clamps, unroll) = if whole { (false, SPLIT_GRANULE / step) } else { (true, 1) };
-    let tiles = Tiles { shader: &shaders::MUL_MAT_COOPMAT2, m, n, splits };
+    let tiles = Tiles::new(&shaders::MUL_MAT_COOPMAT2, (m, n), splits);
     problem.push(kernel, tiles, |dispatch| {
         dispatch.constants([step as u32, clamps.into(), unroll as u32])
     });

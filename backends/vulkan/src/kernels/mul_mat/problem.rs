@@ -9,7 +9,7 @@ use crate::driver::adapter::Caps;
 use crate::kernels::operand::{Operand, stride};
 
 const MAX_BATCH_AXES: usize = 6;
-/// A split of K is a multiple of this, and so of every kernel's step.
+/// A split of K is usually a multiple of this, and so of every kernel's step.
 pub const SPLIT_GRANULE: usize = 256;
 /// Lavapipe ends a thread's loops after 65,535 rounds in all, and a GPU would sit mostly idle.
 pub const MAX_SPLIT_LEN: usize = 1 << 15;
@@ -95,6 +95,14 @@ pub struct Tiles {
     pub n: usize,
     /// Splitting K this many ways would fill the device.
     pub splits: usize,
+    /// A split is a multiple of this, and at least two.
+    pub granule: usize,
+}
+
+impl Tiles {
+    pub fn new(shader: &'static Shader, (m, n): (usize, usize), splits: usize) -> Self {
+        Self { shader, m, n, splits, granule: SPLIT_GRANULE }
+    }
 }
 
 impl<'a> Problem<'a> {
@@ -130,12 +138,11 @@ impl<'a> Problem<'a> {
         // A large result fills the device without splits, and their sum knows no experts.
         let per_expert = self.addend.is_some_and(|addend| addend.per_expert);
         let most_splits =
-            if out.len() < 1 << 24 && !per_expert { k / (2 * SPLIT_GRANULE) } else { 1 };
+            if out.len() < 1 << 24 && !per_expert { k / (2 * tiles.granule) } else { 1 };
         let split_len = k
-            .div_ceil(tiles.splits.min(most_splits).max(1))
+            .div_ceil(tiles.splits.min(most_splits).max(k.div_ceil(MAX_SPLIT_LEN)).max(1))
             .max(1)
-            .next_multiple_of(SPLIT_GRANULE)
-            .min(MAX_SPLIT_LEN);
+            .next_multiple_of(tiles.granule);
         let splits = k.div_ceil(split_len).max(1);
         let partials = (splits > 1).then(|| kernel.scratch(splits * out.bytes()));
         let addend = self.addend.filter(|_| partials.is_none());

@@ -21,7 +21,7 @@ pub fn select(product: &Product, caps: &Caps) -> Selection {
     let n = if rows_per_matrix < 3 { 1 } else { 8 };
     let experts = ExpertTiles::sort(&mut kernel, product, n, caps);
     let problem = Problem::new(product, Side::of(&product.x)?, experts)?;
-    let tiles = Tiles { shader: &shaders::MUL_MAT_SOFTWARE, m: caps.subgroup_size, n, splits: 1 };
+    let tiles = Tiles::new(&shaders::MUL_MAT_SOFTWARE, (caps.subgroup_size, n), 1);
     problem.push(&mut kernel, tiles, |dispatch| {
         dispatch.threads(caps.subgroup_size).constants(problem.x.constants)
     });

@@ -8,9 +8,13 @@ use super::{Product, as_rows};
 use crate::dispatch::{Dispatch, Kernel, Selection};
 use crate::driver::adapter::Caps;
 use crate::kernels::operand::{Access, stride};
+use crate::pack::UNIT;
 
 /// The shared memory for each row of w or x in a tile.
 const STAGED_ROW_BYTES: usize = 144;
+
+/// A result with an extent of at most this gets tiles that are as thin.
+const THIN: usize = 16;
 
 /// What the index along an operand's stored rows is.
 #[derive(Clone, Copy)]
@@ -30,6 +34,9 @@ struct Tiling {
 impl Tiling {
     const LARGE: Self = Self { tile: (128, 64), own: (8, 8) };
     const SMALL: Self = Self { tile: (64, 32), own: (4, 4) };
+    /// For the products of a low-rank adapter.
+    const THIN_W: Self = Self { tile: (THIN, 32), own: (2, 2) };
+    const THIN_X: Self = Self { tile: (64, THIN), own: (4, 2) };
 
     /// Larger tiles read less, if there are enough of them to fill the device.
     fn new(m: usize, n: usize, batches: usize, caps: &Caps) -> Self {
@@ -38,6 +45,10 @@ impl Tiling {
             m >= tile_m && n >= tile_n && (m / tile_m) * (n / tile_n) * batches >= caps.cores;
         if fills && (tile_m + tile_n) * STAGED_ROW_BYTES <= caps.shared_bytes {
             Self::LARGE
+        } else if m <= THIN {
+            Self::THIN_W
+        } else if n <= THIN {
+            Self::THIN_X
         } else {
             Self::SMALL
         }
@@ -54,7 +65,13 @@ impl Tiling {
         let Self { tile: (m, n), own } = self;
         let count = problem.m.div_ceil(m) * problem.n.div_ceil(n) * problem.batches();
         let splits = if caps.software { 1 } else { 4 * caps.cores / count };
-        problem.push(kernel, Tiles { shader: &shaders::MUL_MAT_TILED, m, n, splits }, |dispatch| {
+        let mut tiles = Tiles::new(&shaders::MUL_MAT_TILED, (m, n), splits);
+        // Thin tiles wait for memory at every step, and their partial sums are small.
+        if m.min(n) <= THIN {
+            tiles.splits *= 2;
+            tiles.granule = UNIT;
+        }
+        problem.push(kernel, tiles, |dispatch| {
             more(dispatch)
                 .threads(m / own.0 * n / own.1)
                 .constants(orders.map(|order| order as u32))
@@ -75,7 +92,7 @@ pub(super) fn select(product: &Product, caps: &Caps) -> Selection {
     if is_narrow(product) {
         let tile_m = Dispatch::THREADS;
         let splits = 8 * caps.cores / (product.result_rows() * m.div_ceil(tile_m));
-        let tiles = Tiles { shader: &shaders::MUL_MAT_NARROW, m: tile_m, n: 1, splits };
+        let tiles = Tiles::new(&shaders::MUL_MAT_NARROW, (tile_m, 1), splits);
         Problem::new(product, x, None)?
             .push(&mut kernel, tiles, |dispatch| dispatch.constants([product.x.dtype.code()]));
         return Ok(kernel);
