@@ -14,7 +14,7 @@ use crate::files::{Settings, disk, tensor_file};
 use crate::model::Model;
 use crate::weights::{Name, Order, PREFIXES, to_f32};
 
-const CONFIG: &str = "adapter_config.json";
+pub(crate) const CONFIG: &str = "adapter_config.json";
 pub(crate) const WEIGHTS: &str = "adapter_model.safetensors";
 /// What peft puts before a module's name.
 const WRAPPER: &str = "base_model.model.";
@@ -74,6 +74,8 @@ impl Adapter {
             let matrix = weights.constants.get(&name).unwrap_or_else(|| &weights.constants[&tied]);
             let Some(module) = module(model, name) else { continue };
             let Some((module, [down, up])) = take_pair(&mut stored, &module) else { continue };
+            // peft saves the output's own matrix beside its update, although it was not trained.
+            stored.remove(&format!("{WRAPPER}{module}.base_layer.weight"));
             let (rank, m, k) = (down.rows(), matrix.rows(), matrix.row_len());
             if rank == 0 || down.shape != [rank, k] || up.shape != [m, rank] {
                 let (down, up) = (&down.shape, &up.shape);
@@ -102,9 +104,8 @@ impl Adapter {
         let is_gpt2 = model.architecture() == "gpt2";
         let (mut tensors, mut values, mut modules) = (Vec::new(), Vec::new(), Vec::new());
         for (&name, LowRank { down, up, scale }) in &self.updates {
-            let body = if is_gpt2 { "transformer." } else { "model." };
-            let module = module(model, name).expect("an adapter's layers have names");
-            let module = format!("{}{module}", name.layer.map_or("", |_| body));
+            let whole = name.in_new_folder(model).expect("an adapter's layers have names");
+            let module = whole.trim_end_matches(".weight").to_owned();
             let pair = [down, up].map(to_f32);
             let pair = reordered(model, name, pair, down.rows(), Order::to_transformers)?;
             for (half, matrix) in ["A", "B"].into_iter().zip(pair) {
@@ -138,8 +139,7 @@ impl Adapter {
 
 /// What transformers calls the matrix's layer, without a prefix.
 fn module(model: &Model, name: Name) -> Option<String> {
-    let names = name.in_transformers(&model.architecture.layout);
-    Some(names.first()?.strip_suffix(".weight")?.to_owned())
+    Some(name.usual(model)?.strip_suffix(".weight")?.to_owned())
 }
 
 /// Takes out a module's two matrices, and gives its whole name too.

@@ -25,6 +25,7 @@ mod hub;
 mod model;
 mod net;
 mod sample;
+mod save;
 mod text;
 pub mod train;
 mod weights;

@@ -7,6 +7,7 @@ mod formats;
 mod hub;
 mod plans;
 mod reference;
+mod saving;
 mod smollm2_gguf;
 mod text;
 

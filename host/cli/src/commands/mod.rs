@@ -7,6 +7,7 @@ mod check;
 mod devices;
 mod diff;
 mod exec;
+mod export;
 mod inspect;
 mod logits;
 mod ops;
@@ -31,6 +32,8 @@ pub enum Command {
     Perplexity(perplexity::Args),
     /// Fine-tune a model: a LoRA adapter, or every weight
     Train(train::Args),
+    /// Write a model as one GGUF file, with an adapter merged into it
+    Export(export::Args),
     /// Show a model's settings, its tensors' types, and which devices can run it
     Inspect(inspect::Args),
     /// Time a model or a graph file
@@ -63,6 +66,7 @@ impl Command {
             Self::Logits(args) => logits::run(&args, global),
             Self::Perplexity(args) => perplexity::run(&args, global),
             Self::Train(args) => train::run(&args, global),
+            Self::Export(args) => export::run(&args, global),
             Self::Inspect(args) => inspect::run(&args, global),
             Self::Bench(args) => bench::run(&args, global),
             Self::Exec(args) => exec::run(&args, global),

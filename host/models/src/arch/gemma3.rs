@@ -6,13 +6,13 @@ use opdock::ops::RopePairs;
 use super::Architecture;
 use crate::config::{Activation, Config, Keys, Pattern, Rope, Window};
 use crate::error::Result;
-use crate::files::StoredTensor;
 use crate::net::Net;
-use crate::weights::{Converted, Layout, Name};
+use crate::weights::{Form, Layout, Name};
 
 pub(super) const GEMMA3: Architecture = Architecture {
     name: "gemma3",
     model_types: &["gemma3_text", "gemma3"],
+    class: "Gemma3ForCausalLM",
     activation: Activation::GELU,
     defaults: &[
         ("hidden_size", 2304.0),
@@ -31,7 +31,7 @@ pub(super) const GEMMA3: Architecture = Architecture {
             ("ffn_norm", "pre_feedforward_layernorm"),
             ("post_ffw_norm", "post_feedforward_layernorm"),
         ],
-        convert: gains_from_zero,
+        form: gains_from_zero,
         ..Layout::LLAMA
     },
     configure,
@@ -39,8 +39,8 @@ pub(super) const GEMMA3: Architecture = Architecture {
 };
 
 /// A norm's stored gain is what is added to 1.
-pub(super) fn gains_from_zero(name: Name, tensor: &StoredTensor) -> Option<Result<Converted>> {
-    name.part.ends_with("norm").then(|| Converted::floats(tensor, |gain| gain + 1.0))
+pub(super) fn gains_from_zero(name: Name) -> Form {
+    if name.part.ends_with("norm") { Form::FromZero } else { Form::Same }
 }
 
 fn configure(keys: &Keys, config: &mut Config) -> Result<()> {

@@ -6,13 +6,13 @@ use opdock::ops::RopePairs;
 use super::Architecture;
 use crate::config::{Activation, Config, Keys};
 use crate::error::Result;
-use crate::files::StoredTensor;
 use crate::net::Net;
-use crate::weights::{Converted, Layout, Name};
+use crate::weights::{Form, Layout, Name};
 
 pub(super) const GPT2: Architecture = Architecture {
     name: "gpt2",
     model_types: &["gpt2"],
+    class: "GPT2LMHeadModel",
     activation: Activation::GELU,
     defaults: &[("layer_norm_epsilon", 1e-5), ("n_positions", 1024.0)],
     gguf_pairs: RopePairs::Halves,
@@ -29,16 +29,16 @@ pub(super) const GPT2: Architecture = Architecture {
             ("ffn_up", "mlp.c_fc"),
             ("ffn_down", "mlp.c_proj"),
         ],
-        convert,
+        form,
     },
     configure,
     build,
 };
 
 /// The layers' matrices are `[inputs, outputs]`.
-fn convert(name: Name, tensor: &StoredTensor) -> Option<Result<Converted>> {
-    (name.layer.is_some() && tensor.shape.len() == 2)
-        .then(|| Converted::copied(tensor).map(Converted::transposed))
+fn form(name: Name) -> Form {
+    let is_matrix = name.layer.is_some() && name.kind == "weight" && !name.part.ends_with("norm");
+    if is_matrix { Form::Transposed { first: 0, step: 1 } } else { Form::Same }
 }
 
 fn configure(keys: &Keys, config: &mut Config) -> Result<()> {

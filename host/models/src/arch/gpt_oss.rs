@@ -6,13 +6,13 @@ use opdock::{Graph, Op, Unary, Value};
 use super::Architecture;
 use crate::config::{Activation, Config, Keys, Pattern, Window};
 use crate::error::Result;
-use crate::files::StoredTensor;
 use crate::net::Net;
-use crate::weights::{Converted, Layout, Name};
+use crate::weights::{Form, Layout, Name};
 
 pub(super) const GPT_OSS: Architecture = Architecture {
     name: "gpt-oss",
     model_types: &["gpt_oss"],
+    class: "GptOssForCausalLM",
     activation: CLAMPED,
     defaults: &[
         ("sliding_window", 128.0),
@@ -32,31 +32,30 @@ pub(super) const GPT_OSS: Architecture = Architecture {
             ("ffn_down_exps.weight", "mlp.experts.down_proj"),
             ("ffn_down_exps.bias", "mlp.experts.down_proj_bias"),
         ],
-        convert,
+        form,
         ..Layout::LLAMA
     },
     configure,
     build,
 };
 
-const CLAMPED: Activation = Activation { plain: Graph::gelu_quick, gated: clamped_glu };
+const CLAMPED: Activation =
+    Activation { name: "clamped", plain: Graph::gelu_quick, gated: clamped_glu };
 
 /// The gate's outputs alternate with up's. The experts' matrices are `[inputs, outputs]`, unless
 /// they are quantised.
-fn convert(name: Name, tensor: &StoredTensor) -> Option<Result<Converted>> {
+fn form(name: Name) -> Form {
     let (first, step) = match name.part {
         "ffn_gate_exps" => (0, 2),
         "ffn_up_exps" => (1, 2),
         "ffn_down_exps" => (0, 1),
-        _ => return None,
+        _ => return Form::Same,
     };
-    if let Some(blocks) = Converted::mxfp4_rows(tensor, first, step) {
-        return Some(Ok(blocks));
+    if name.kind == "bias" {
+        Form::Strided { first, step }
+    } else {
+        Form::Transposed { first, step }
     }
-    Some(match name.kind {
-        "bias" => Converted::floats(tensor, |value| value).map(|whole| whole.columns(first, step)),
-        _ => Converted::copied(tensor).map(|whole| whole.columns(first, step).transposed()),
-    })
 }
 
 fn configure(keys: &Keys, config: &mut Config) -> Result<()> {

@@ -12,6 +12,7 @@ use crate::weights::Layout;
 pub(super) const LLAMA: Architecture = Architecture {
     name: "llama",
     model_types: &["llama", "mistral", "ministral"],
+    class: "LlamaForCausalLM",
     activation: Activation::SILU,
     defaults: &[],
     gguf_pairs: RopePairs::Adjacent,
@@ -24,6 +25,7 @@ pub(super) const LLAMA: Architecture = Architecture {
 pub(super) const QWEN2: Architecture = Architecture {
     name: "qwen2",
     model_types: &["qwen2"],
+    class: "Qwen2ForCausalLM",
     gguf_pairs: RopePairs::Halves,
     configure: qwen_window,
     ..LLAMA

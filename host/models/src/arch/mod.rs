@@ -34,6 +34,8 @@ pub(crate) struct Architecture {
     pub(crate) name: &'static str,
     /// Its values of `model_type` in config.json.
     pub(crate) model_types: &'static [&'static str],
+    /// The class in transformers that runs the first of those.
+    pub(crate) class: &'static str,
     /// The function in its feed-forward, unless config.json names another.
     pub(crate) activation: Activation,
     /// What transformers assumes where config.json is silent.

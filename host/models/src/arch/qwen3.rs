@@ -11,6 +11,7 @@ use crate::net::Net;
 pub(super) const QWEN3: Architecture = Architecture {
     name: "qwen3",
     model_types: &["qwen3"],
+    class: "Qwen3ForCausalLM",
     defaults: &[("head_dim", 128.0)],
     build,
     ..QWEN2
@@ -19,6 +20,7 @@ pub(super) const QWEN3: Architecture = Architecture {
 pub(super) const QWEN3_MOE: Architecture = Architecture {
     name: "qwen3moe",
     model_types: &["qwen3_moe"],
+    class: "Qwen3MoeForCausalLM",
     defaults: &[("norm_topk_prob", 0.0)],
     configure: slide_everywhere,
     build,

@@ -6,13 +6,13 @@ use super::Architecture;
 use super::llama::QWEN2;
 use crate::config::{Config, DeltaNet, Keys};
 use crate::error::Result;
-use crate::files::StoredTensor;
 use crate::net::Net;
-use crate::weights::{Converted, Layout, Name};
+use crate::weights::{Form, Layout, Name};
 
 pub(super) const QWEN35: Architecture = Architecture {
     name: "qwen35",
     model_types: &["qwen3_5_text", "qwen3_5"],
+    class: "Qwen3_5ForCausalLM",
     defaults: &[("head_dim", 256.0), ("partial_rotary_factor", 0.25)],
     layout: Layout {
         renames: &[
@@ -26,7 +26,7 @@ pub(super) const QWEN35: Architecture = Architecture {
             ("ssm_norm", "linear_attn.norm"),
             ("ssm_out", "linear_attn.out_proj"),
         ],
-        convert,
+        form,
         ..Layout::LLAMA
     },
     configure,
@@ -35,17 +35,20 @@ pub(super) const QWEN35: Architecture = Architecture {
 };
 
 /// It has experts, and one more that every token visits.
-pub(super) const QWEN35_MOE: Architecture =
-    Architecture { name: "qwen35moe", model_types: &["qwen3_5_moe_text", "qwen3_5_moe"], ..QWEN35 };
+pub(super) const QWEN35_MOE: Architecture = Architecture {
+    name: "qwen35moe",
+    model_types: &["qwen3_5_moe_text", "qwen3_5_moe"],
+    class: "Qwen3_5MoeForCausalLM",
+    ..QWEN35
+};
 
-fn convert(name: Name, tensor: &StoredTensor) -> Option<Result<Converted>> {
-    let squeezed = |shape: &[usize]| Ok(Converted::floats(tensor, |value| value)?.reshaped(shape));
-    match (name.part, &tensor.shape[..]) {
-        ("ssm_a", _) => Some(Converted::floats(tensor, |logarithm| -logarithm.exp())),
-        ("ssm_conv1d", &[channels, 1, taps]) => Some(squeezed(&[channels, taps])),
-        ("ffn_gate_inp_shexp", &[1, width]) => Some(squeezed(&[width])),
-        ("ssm_norm", _) => None,
-        _ => super::gemma3::gains_from_zero(name, tensor),
+fn form(name: Name) -> Form {
+    match name.part {
+        "ssm_a" => Form::Logarithm,
+        "ssm_conv1d" => Form::ExtraAxis(1),
+        "ffn_gate_inp_shexp" => Form::ExtraAxis(0),
+        "ssm_norm" => Form::Same,
+        _ => super::gemma3::gains_from_zero(name),
     }
 }
 

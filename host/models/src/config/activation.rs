@@ -8,15 +8,18 @@ use crate::error::Result;
 /// A function, alone and as the gate of a GLU.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Activation {
+    pub(crate) name: &'static str,
     pub(crate) plain: fn(&mut Graph, Value) -> opdock::Result<Value>,
     pub(crate) gated: fn(&mut Graph, Value, Value) -> opdock::Result<Value>,
 }
 
 impl Activation {
-    pub(crate) const SILU: Self = Self { plain: Graph::silu, gated: Graph::swiglu };
-    pub(crate) const GELU: Self = Self { plain: Graph::gelu, gated: Graph::geglu };
-    const RELU: Self = Self { plain: Graph::relu, gated: Graph::reglu };
+    pub(crate) const SILU: Self = Self { name: "silu", plain: Graph::silu, gated: Graph::swiglu };
+    pub(crate) const GELU: Self =
+        Self { name: "gelu_new", plain: Graph::gelu, gated: Graph::geglu };
+    const RELU: Self = Self { name: "relu", plain: Graph::relu, gated: Graph::reglu };
     const EXACT_GELU: Self = Self {
+        name: "gelu",
         plain: Graph::gelu_erf,
         gated: |graph, gate, up| graph.gelu_erf(gate).and_then(|gate| graph.mul(gate, up)),
     };

@@ -58,7 +58,15 @@ const MAX_HEAD_SIZE: usize = 1 << 16;
 
 impl Config {
     pub(crate) fn read(checkpoint: &Checkpoint, architecture: &Architecture) -> Result<Self> {
-        let keys = Keys::new(checkpoint, architecture);
+        Self::from_settings(&checkpoint.settings, checkpoint.is_gguf(), architecture)
+    }
+
+    pub(crate) fn from_settings(
+        settings: &Settings,
+        is_gguf: bool,
+        architecture: &Architecture,
+    ) -> Result<Self> {
+        let keys = Keys::new(settings, is_gguf, architecture);
         let width = keys.count("embedding_length", &["hidden_size", "n_embd"])?;
         let heads = keys.count("attention.head_count", &["num_attention_heads", "n_head"])?;
         let kv_heads =
@@ -90,7 +98,7 @@ impl Config {
                 .settings
                 .error("its attention is not causal, so it generates no text"));
         }
-        let pairs = if checkpoint.is_gguf() { architecture.gguf_pairs } else { RopePairs::Halves };
+        let pairs = if is_gguf { architecture.gguf_pairs } else { RopePairs::Halves };
         let rope = Rope::read(&keys, "full_attention", head_size, trained_context, pairs)?;
         let mut config = Self {
             layers: keys.count("block_count", &["num_hidden_layers", "n_layer"])?,
@@ -147,8 +155,7 @@ pub(crate) struct Keys<'a> {
 }
 
 impl<'a> Keys<'a> {
-    fn new(checkpoint: &'a Checkpoint, architecture: &Architecture) -> Self {
-        let (settings, is_gguf) = (&checkpoint.settings, checkpoint.is_gguf());
+    fn new(settings: &'a Settings, is_gguf: bool, architecture: &Architecture) -> Self {
         let prefix = match settings.value("text_config") {
             _ if is_gguf => format!("{}.", architecture.name),
             Some(_) => "text_config/".to_owned(),

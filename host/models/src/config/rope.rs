@@ -19,6 +19,8 @@ pub(crate) struct Rope {
     pub(crate) freq_scale: f32,
     /// What each pair's frequency is divided by, where the settings imply it.
     pub(crate) factors: Option<Constant>,
+    /// The factor and the original context, if those came from YaRN.
+    pub(crate) yarn: Option<[f32; 2]>,
     /// What the turned values' part of each score is multiplied by.
     pub(crate) score_scale: f32,
     /// The same as a gain for each of a query's values, where some do not turn.
@@ -97,6 +99,7 @@ impl Rope {
                 }
                 let (first, last) = (first.max(0.0), last.min(dims as f32 - 1.0));
                 rope.stretch(factor, |pair| (pair - first) / (last - first).max(0.001))?;
+                rope.yarn = Some([factor, original]);
                 let growth = |rate: f32| 1.0 + 0.1 * rate * factor.max(1.0).ln();
                 let rates = keys.positive("", "mscale")?.zip(keys.positive("", "mscale_all_dim")?);
                 let usual = rates.map_or(growth(1.0), |(own, all)| growth(own) / growth(all));
@@ -121,8 +124,8 @@ impl Rope {
     }
 
     fn unscaled(base: f32, pairs: RopePairs, dims: usize) -> Self {
-        let (factors, query_gains) = (None, None);
-        Self { base, pairs, dims, freq_scale: 1.0, factors, score_scale: 1.0, query_gains }
+        let (factors, yarn, query_gains) = (None, None, None);
+        Self { base, pairs, dims, freq_scale: 1.0, factors, yarn, score_scale: 1.0, query_gains }
     }
 
     /// Slows each pair by `factor` where `share` reaches 1, not at all where it is 0, and blends between.

@@ -13,8 +13,8 @@ pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
 /// Where older folders keep the start and end tokens, and a processor's template.
-const SPECIAL_TOKENS: &str = "special_tokens_map.json";
-const PROCESSOR_TEMPLATE: &str = "chat_template.json";
+pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+pub(crate) const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 
 pub(super) fn load(config: &Settings, folder: &Path) -> Result<Tokenizer> {
     let path = folder.join(TOKENIZER);
@@ -38,13 +38,15 @@ pub(super) fn load(config: &Settings, folder: &Path) -> Result<Tokenizer> {
         .map(|key| special_token(&options, key).or(special_token(&roles, key)).unwrap_or_default());
     let generation = Settings::read_if_present(&folder.join(GENERATION_CONFIG))?;
     let mut ends = [end_ids(config)?, end_ids(&generation)?].concat();
-    ends.extend(inner.token_to_id(&eos_token));
+    let [bos, eos] = [&bos_token, &eos_token].map(|token| inner.token_to_id(token));
+    let bos = bos.or(config.get("bos_token_id").ok().flatten().map(|id: usize| id as u32));
+    ends.extend(eos);
     let template = template_source(folder, &options)?.map(|source| ChatTemplate {
         source,
         bos_token,
         eos_token,
     });
-    Ok(Tokenizer { inner, start: None, ends, template })
+    Ok(Tokenizer { inner, start: None, bos, eos, ends, template })
 }
 
 /// A token is given as its text, or as an object that holds it.

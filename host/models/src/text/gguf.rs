@@ -18,12 +18,15 @@ use crate::files::Settings;
 use crate::files::gguf::Arrays;
 
 /// Values of `tokenizer.ggml.token_type`.
-const UNKNOWN: f64 = 2.0;
-const CONTROL: f64 = 3.0;
-const USER_DEFINED: f64 = 4.0;
+pub(super) const NORMAL: f64 = 1.0;
+pub(super) const UNKNOWN: f64 = 2.0;
+pub(super) const CONTROL: f64 = 3.0;
+pub(super) const USER_DEFINED: f64 = 4.0;
+pub(super) const UNUSED: f64 = 5.0;
+pub(super) const BYTE: f64 = 6.0;
 
 /// SentencePiece's stand-in for a space.
-const SPACE: &str = "\u{2581}";
+pub(super) const SPACE: &str = "\u{2581}";
 
 pub(super) fn load(settings: &Settings, arrays: &Arrays) -> Result<Tokenizer> {
     let model = settings.get::<String>("tokenizer.ggml.model")?.unwrap_or_default();
@@ -78,7 +81,8 @@ pub(super) fn load(settings: &Settings, arrays: &Arrays) -> Result<Tokenizer> {
     let template = settings.get("tokenizer.chat_template")?;
     let template =
         template.map(|source| ChatTemplate { source, bos_token: text(bos), eos_token: text(eos) });
-    Ok(Tokenizer { inner, start: bos.filter(|_| adds_start).map(|id| id as u32), ends, template })
+    let [bos, eos] = [bos, eos].map(|id| Some(id? as u32));
+    Ok(Tokenizer { inner, start: bos.filter(|_| adds_start), bos, eos, ends, template })
 }
 
 fn pre_tokenizer(settings: &Settings) -> Result<&'static PreTokenizer> {
@@ -116,7 +120,14 @@ fn byte_level(
         .vocab_and_merges(vocabulary, merges)
         .ignore_merges(words.whole_words)
         .build()?;
+    with_words(model, words)
+}
 
+/// A tokenizer that cuts text in this way, and gives the words' bytes to `model`.
+pub(super) fn with_words(
+    model: BPE,
+    words: &PreTokenizer,
+) -> tokenizers::Result<tokenizers::Tokenizer> {
     let bytes = ByteLevel::new(false, false, false);
     let mut steps = Vec::new();
     for &pattern in words.patterns {

@@ -7,6 +7,7 @@ pub(crate) mod folder;
 mod gguf;
 mod pre_tokenizers;
 mod stream;
+mod translate;
 
 use self::chat::ChatTemplate;
 pub use self::chat::Message;
@@ -32,6 +33,9 @@ pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     /// The token that starts plain text, where `inner` does not add it itself.
     start: Option<u32>,
+    /// The tokens that the files name as the start and the end of a text.
+    bos: Option<u32>,
+    eos: Option<u32>,
     ends: Vec<u32>,
     template: Option<ChatTemplate>,
 }

@@ -94,7 +94,8 @@ impl FineTune {
                 let alpha = settings.lora_alpha.unwrap_or(2.0 * lora_rank as f32);
                 model.adapter = Adapter::seeded(&model, lora_rank, alpha, settings.seed)?.into();
             }
-            _ => {}
+            (0, true) => crate::save::check_writable(&model)?,
+            (1.., false) => {}
         }
         let (fingerprint, unseen) = (data.fingerprint(), data.split_off(settings.holdout)?);
         settings.steps.get_or_insert(data.len().div_ceil(batch * settings.accumulate) as u32);
@@ -234,7 +235,10 @@ impl FineTune {
         };
         let mut adapter = Adapter::clone(&self.model.adapter);
         if adapter.updates.is_empty() {
-            return Ok(());
+            return crate::save::write_folder(&self.model, folder, &|name| {
+                let state = self.states.get(&Trained::Weight(name));
+                Ok(state.map(|state| self.workspace.read_state(state)).transpose()?)
+            });
         }
         for (&name, update) in &mut adapter.updates {
             (update.down, update.up) = (read(Trained::Down(name))?, read(Trained::Up(name))?);

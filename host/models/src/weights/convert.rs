@@ -11,15 +11,20 @@ type Fill = dyn Fn(&mut [u8]) + Send + Sync;
 
 /// The values of a float or block tensor.
 pub(crate) fn to_f32(tensor: &Constant) -> Vec<f32> {
-    let (bytes, mut values) = (tensor.as_bytes(), vec![0.0; tensor.len()]);
+    let mut values = vec![0.0; tensor.len()];
+    decode(tensor.dtype, tensor.as_bytes(), &mut values);
+    values
+}
+
+/// Widens floats or whole blocks, at any alignment.
+pub(crate) fn decode(dtype: DType, bytes: &[u8], values: &mut [f32]) {
     let halves = values.iter_mut().zip(bytes.as_chunks().0);
-    match tensor.dtype {
-        DType::F32 => bytemuck::cast_slice_mut(&mut values).copy_from_slice(bytes),
+    match dtype {
+        DType::F32 => bytemuck::cast_slice_mut(values).copy_from_slice(bytes),
         DType::F16 => halves.for_each(|(value, &half)| *value = f16::from_ne_bytes(half).into()),
         DType::BF16 => halves.for_each(|(value, &half)| *value = bf16::from_ne_bytes(half).into()),
-        block => opdock::ops::blocks::decode(block, bytes, &mut values),
+        block => opdock::ops::blocks::decode(block, bytes, values),
     }
-    values
 }
 
 /// A tensor's type, and how to write its bytes.
@@ -94,6 +99,9 @@ impl Converted {
 
     /// Every `step`th column of a float tensor, from `first`.
     pub(crate) fn columns(self, first: usize, step: usize) -> Self {
+        if step == 1 {
+            return self;
+        }
         let shape = [self.ty.outer_shape(), &[self.ty.row_len() / step]].concat();
         self.picked(&shape, move |row, column, width| (row * width + column) * step + first)
     }

@@ -4,6 +4,7 @@
 //! become f32, as the plugins' fusions want them.
 
 mod convert;
+mod form;
 mod names;
 mod order;
 
@@ -13,7 +14,9 @@ use std::sync::Arc;
 
 use opdock::{Constant, DType};
 
-pub(crate) use self::convert::{Converted, to_f32};
+use self::convert::Converted;
+pub(crate) use self::convert::{decode, to_f32};
+pub(crate) use self::form::Form;
 pub(crate) use self::names::{Name, PREFIXES};
 pub(crate) use self::order::Order;
 use crate::error::{Error, Result};
@@ -26,12 +29,12 @@ pub(crate) struct Layout {
     /// GGUF names with their names in transformers, where those are not the usual ones. An entry is
     /// for a part, whatever its kind, or for a whole `part.kind`.
     pub(crate) renames: &'static [(&'static str, &'static str)],
-    /// A tensor's values as GGUF would hold them, if they differ.
-    pub(crate) convert: fn(Name, &StoredTensor) -> Option<Result<Converted>>,
+    /// How they hold a tensor.
+    pub(crate) form: fn(Name) -> Form,
 }
 
 impl Layout {
-    pub(crate) const LLAMA: Self = Self { layers: "layers", renames: &[], convert: |_, _| None };
+    pub(crate) const LLAMA: Self = Self { layers: "layers", renames: &[], form: |_| Form::Same };
 }
 
 /// One constant for each tensor, so that all of a model's plans share one copy of it.
@@ -89,6 +92,13 @@ impl Weights {
         Ok(constant)
     }
 
+    /// The tensor's whole name in the files, where a `*` stands for an expert's number.
+    pub(crate) fn name_in_files(&self, name: Name) -> Option<String> {
+        let stored_name = self.stored_name(name);
+        let mut wholes = PREFIXES.iter().map(|prefix| format!("{prefix}{stored_name}"));
+        wholes.find(|whole| self.checkpoint.tensors().contains_key(&whole.replace('*', "0")))
+    }
+
     /// The name that the files use, or else the usual one.
     fn stored_name(&self, name: Name) -> String {
         let names = self.layout.map(|layout| name.in_transformers(layout)).unwrap_or_default();
@@ -114,7 +124,7 @@ impl Weights {
         let StoredTensor { dtype, ref shape, ref file, offset, .. } = *tensor;
         let is_vector = shape.len() == 1 || name.kind == "bias";
         let is_gain = name.part.ends_with("norm") && name.kind == "weight" && dtype.is_float();
-        match self.layout.and_then(|layout| (layout.convert)(name, tensor)) {
+        match self.layout.and_then(|layout| (layout.form)(name).read(tensor)) {
             Some(converted) => converted?.into_constant(),
             None if is_vector && !is_gain && dtype != DType::F32 => {
                 Converted::floats(tensor, identity)?.into_constant()

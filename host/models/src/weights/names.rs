@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::Layout;
+use crate::model::Model;
 
 /// A `*` stands for an expert's number. A tensor may have several names.
 const USUAL_NAMES: &[(&str, &str)] = &[
@@ -65,6 +66,25 @@ impl Name {
         };
         let own: Vec<_> = layout.renames.iter().filter_map(rename).collect();
         if own.is_empty() { USUAL_NAMES.iter().filter_map(rename).collect() } else { own }
+    }
+
+    /// Its usual name in the model's safetensors, without a prefix. Matrices that a converter has
+    /// joined have none.
+    pub(crate) fn usual(self, model: &Model) -> Option<String> {
+        // A delta net's own matrix has the name of an attention layer's joined ones.
+        let attends = model.config().delta_net.as_ref().is_some_and(|x| !x.layers.has(self.layer));
+        let usual = self.in_transformers(&model.architecture.layout).into_iter().next();
+        usual.filter(|_| !(attends && self.part == "attn_qkv"))
+    }
+
+    /// That name in whole, as transformers saves it.
+    pub(crate) fn in_new_folder(self, model: &Model) -> Option<String> {
+        let prefix = match model.architecture() {
+            _ if self.part == "output" => "",
+            "gpt2" => "transformer.",
+            _ => "model.",
+        };
+        Some(format!("{prefix}{}", self.usual(model)?))
     }
 }
 

@@ -44,6 +44,11 @@ impl Order {
         Self((0..first).chain((0..len - first).map(place)).collect())
     }
 
+    /// Whether the two formats agree.
+    pub(crate) fn is_same(&self) -> bool {
+        self.0.is_sorted()
+    }
+
     /// Reorders that axis, whose places lie `step` values apart, as GGUF has it.
     pub(crate) fn to_gguf<T: Copy>(&self, values: &[T], step: usize) -> Vec<T> {
         let slices = values.chunks(step * self.0.len());

@@ -5,9 +5,11 @@
 //! ```
 
 mod reader;
+mod writer;
 
 use std::borrow::Cow;
 use std::collections::HashMap;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -16,6 +18,7 @@ use opdock::DType;
 use serde_json::Map;
 
 use self::reader::{ARRAY, Parsed, Reader, STRING};
+pub(crate) use self::writer::Header;
 use super::{Settings, StoredTensor, Tensors, disk};
 use crate::error::{Error, InFile, Result};
 
@@ -35,6 +38,9 @@ pub(crate) struct Arrays {
     path: PathBuf,
     file: Arc<Mmap>,
     positions: HashMap<String, usize>,
+    /// Every key, and where its value's type and bytes lie.
+    entries: Vec<(String, Range<usize>)>,
+    alignment: usize,
 }
 
 /// A parsed file, or all the parts of a split one.
@@ -82,8 +88,13 @@ impl Gguf {
         let mut reader = Reader::new(&file, 0);
         let (tensor_count, key_count) = read_preamble(&mut reader).in_file(path)?;
         let mut settings = Settings { path: path.to_owned(), values: Map::new() };
-        let mut arrays =
-            Arrays { path: path.to_owned(), file: Arc::clone(&file), positions: HashMap::new() };
+        let mut arrays = Arrays {
+            path: path.to_owned(),
+            file: Arc::clone(&file),
+            positions: HashMap::new(),
+            entries: Vec::new(),
+            alignment: DEFAULT_ALIGNMENT,
+        };
         for _ in 0..key_count {
             read_key(&mut reader, &mut settings, &mut arrays).in_file(path)?;
         }
@@ -91,6 +102,7 @@ impl Gguf {
         if alignment == 0 {
             return Err(settings.error("general.alignment is 0"));
         }
+        arrays.alignment = alignment;
         let tensors = read_tensors(&mut reader, tensor_count, alignment, &file).in_file(path)?;
         Ok(Self { settings, arrays, tensors })
     }
@@ -170,6 +182,7 @@ fn within_limit(count: usize, limit: usize, things: &str) -> Parsed<usize> {
 
 fn read_key(reader: &mut Reader, settings: &mut Settings, arrays: &mut Arrays) -> Parsed<()> {
     let key = reader.string()?.into_owned();
+    let start = reader.position;
     let value = match reader.u32()? {
         ARRAY => {
             arrays.positions.insert(key.clone(), reader.position);
@@ -177,6 +190,7 @@ fn read_key(reader: &mut Reader, settings: &mut Settings, arrays: &mut Arrays) -
         }
         kind => reader.scalar(kind)?,
     };
+    arrays.entries.push((key.clone(), start..reader.position));
     settings.values.insert(key, value);
     Ok(())
 }
