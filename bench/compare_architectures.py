@@ -6,7 +6,8 @@
 transformers saves each model, and gives the logits for that folder. With --converter, llama.cpp's
 converter writes it as a GGUF file, and llama.cpp gives the logits for that. The figure is the largest
 difference, as a share of the logits' standard deviation. The exit status is 1 if one is past its
-limit. Needs torch and transformers; with --converter, llama-cpp-python too.
+limit, or if llama.cpp runs no model of a family. Needs torch and transformers; with --converter,
+llama-cpp-python too.
 """
 
 import argparse
@@ -122,10 +123,41 @@ def settings_for(model_type: str, draw: random.Random) -> Settings:
     return settings | experts if model_type == "gpt_oss" else settings
 
 
-def save_model(model_type: str, draw: random.Random, folder: Path, tokens: list[int]) -> Floats:
+def as_released(model_type: str, settings: Settings) -> Settings:
+    """llama.cpp runs some families only with the sizes and the order of layers that they ship with."""
+    settings |= {} if model_type == "gpt2" else {"rms_norm_eps": 1e-6}
+    if model_type.startswith("qwen3_5"):
+        sections = {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
+        return settings | {
+            "head_dim": 256,
+            "num_hidden_layers": 4,
+            "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+            "attention_bias": False,
+            "linear_key_head_dim": 32,
+            "linear_value_head_dim": 32,
+            "linear_conv_kernel_dim": 4,
+            "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25, **sections},
+        }
+    if model_type == "gpt_oss":
+        yarn = {"factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
+        return settings | {
+            "tie_word_embeddings": False,
+            "head_dim": 64,
+            "intermediate_size": settings["hidden_size"],
+            "num_hidden_layers": 2,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "rope_parameters": {"rope_type": "yarn", "rope_theta": 150e3, **yarn},
+            "max_position_embeddings": 131072,
+        }
+    return settings
+
+
+def save_model(
+    model_type: str, settings: Settings, draw: random.Random, folder: Path, tokens: list[int]
+) -> Floats:
     """Every parameter is random, gains and biases too. Gives transformers' logits."""
     ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
-    settings = copy.deepcopy(settings_for(model_type, draw))
+    settings = copy.deepcopy(settings)
     config = transformers.AutoConfig.for_model(model_type, vocab_size=VOCABULARY, **ids, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     for parameter in model.parameters():
@@ -186,18 +218,21 @@ def difference(opdock: Path, model: Path, flags: str, tokens: list[int], expecte
     return float(np.abs(np.load(out) - expected).max() / expected.std())
 
 
-def compare(args: argparse.Namespace, model_type: str, seed: int, folder: Path) -> bool:
+def compare(args: argparse.Namespace, model_type: str, seed: int, folder: Path) -> dict[str, bool]:
+    """Whether opdock agrees with each peer that runs the model."""
     draw = random.Random(f"{model_type} {seed}")
     torch.manual_seed(seed)
     tokens = draw.choices(range(VOCABULARY), k=TOKENS)
-    peers = {"transformers": (folder, save_model(model_type, draw, folder, tokens))}
+    settings = settings_for(model_type, draw)
+    settings = as_released(model_type, settings) if seed % 2 == 0 else settings
+    peers = {"transformers": (folder, save_model(model_type, settings, draw, folder, tokens))}
     if args.converter:
         try:
             path = convert(folder, draw)
             peers["llama.cpp"] = (path, llama_cpp_logits(path, tokens))
         except (ValueError, NotImplementedError) as error:
             print(f"{model_type} {seed}: no GGUF file to compare: {error}")
-    passed = True
+    passed = dict.fromkeys(peers, True)
     for peer, (model, expected) in peers.items():
         for device in args.device:
             flags = [f"--device {device} --batch {batch}" for batch in (PROMPT, 1)]
@@ -206,7 +241,7 @@ def compare(args: argparse.Namespace, model_type: str, seed: int, folder: Path) 
             print(
                 f"{model_type} {seed} on {device} against {peer}: {worst:.1e}{verdict}", flush=True
             )
-            passed &= not verdict
+            passed[peer] &= not verdict
     return passed
 
 
@@ -224,13 +259,19 @@ def main() -> int:
     transformers.logging.disable_progress_bar()
     if args.converter:
         sys.path[:0] = [str(args.converter), str(args.converter / "gguf-py")]
+    passed = True
     with tempfile.TemporaryDirectory() as scratch:
-        results = [
-            compare(args, model_type, seed, (args.keep or Path(scratch)) / f"{model_type}-{seed}")
-            for model_type in args.model_types
-            for seed in range(args.seeds)
-        ]
-    return int(not all(results))
+        for model_type in args.model_types:
+            folder = args.keep or Path(scratch)
+            results = [
+                compare(args, model_type, seed, folder / f"{model_type}-{seed}")
+                for seed in range(args.seeds)
+            ]
+            passed &= all(all(result.values()) for result in results)
+            if args.converter and not any("llama.cpp" in result for result in results):
+                print(f"{model_type}: llama.cpp ran none of its models")
+                passed = False
+    return int(not passed)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ mod graph;
 mod info;
 mod options;
 mod plugin;
+mod store;
 mod tile_sums;
 #[doc(hidden)]
 pub mod wire;
@@ -35,4 +36,5 @@ pub use opdock_ops as ops;
 pub use opdock_ops::{Binary, DType, Dims, Op, TensorType, Unary};
 pub use options::{OptionInfo, Options};
 pub use plugin::{Buffers, Device, Plugin};
+pub use store::Store;
 pub use tile_sums::RowSums;

@@ -51,6 +51,19 @@ fn folders_with_gguf() -> impl Iterator<Item = PathBuf> {
 }
 
 #[test]
+fn the_shared_experts_gate_may_be_a_matrix_of_one_row() {
+    let (model, folder) = (seeded_gguf("qwen35moe"), tempfile::tempdir().unwrap());
+    let mut file = Gguf::read(&model);
+    let gates = file.tensors.iter_mut().filter(|(name, _)| name.contains("ffn_gate_inp_shexp"));
+    assert!(gates.map(|(_, gate)| gate.shape.insert(0, 1)).count() > 0);
+    let tokens = seeded_tokens(1, 5);
+    assert_eq!(
+        logits(&file.write(&folder, "row.gguf"), &tokens, CPU),
+        logits(&model, &tokens, CPU)
+    );
+}
+
+#[test]
 fn from_safetensors_on_the_cpu() {
     for folder in folders() {
         check(&folder, "model.safetensors", &format!("{CPU} {PROMPT_THEN_TOKEN}"));

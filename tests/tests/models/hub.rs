@@ -53,6 +53,23 @@ impl Setup {
 }
 
 #[test]
+fn every_file_that_shapes_a_prompt_is_downloaded() {
+    let setup = Setup::new();
+    let files = ["special_tokens_map.json", "chat_template.json"];
+    setup.hub.repository().files.extend(files.map(|file| (file.into(), b"{}".into())));
+    setup.load("org/name").succeeds();
+    files.into_iter().for_each(|file| setup.assert_cached(file));
+}
+
+#[test]
+fn a_files_name_is_escaped_in_its_address() {
+    let setup = Setup::new();
+    setup.hub.repository().files.insert("%C3%A9%231.gguf".into(), Gguf::tiny_llama().bytes());
+    setup.load("org/name/é#1.gguf").succeeds();
+    assert!(setup.snapshot("é#1.gguf").exists());
+}
+
+#[test]
 fn a_model_is_downloaded_once_into_the_standard_cache() {
     let setup = Setup::new();
     for (model, file) in [(GGUF, "tiny.gguf"), ("org/name", "model.safetensors")] {

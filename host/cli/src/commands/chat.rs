@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use opdock_models::{ContextOptions, Message, Tokenizer};
-use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
+use rustyline::{Behavior, DefaultEditor};
 use serde_json::json;
 
 use crate::global::Global;
@@ -44,8 +44,10 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
 
     let interrupted = Arc::new(AtomicBool::new(false));
     signal_hook::flag::register(signal_hook::consts::SIGINT, Arc::clone(&interrupted))?;
-    let mut editor =
-        DefaultEditor::with_config(rustyline::Config::builder().auto_add_history(true).build())?;
+    // What is typed shows on the terminal, even where the replies go to a file.
+    let behavior = if io::stdin().is_terminal() { Behavior::PreferTerm } else { Behavior::Stdio };
+    let config = rustyline::Config::builder().auto_add_history(true).behavior(behavior);
+    let mut editor = DefaultEditor::with_config(config.build())?;
     let system = args.system.iter().map(|text| Message::new("system", text));
     let mut conversation = Conversation {
         tokenizer: &tokenizer,

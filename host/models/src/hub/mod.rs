@@ -7,12 +7,20 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
 use self::cache::Cache;
 use self::client::Client;
 use crate::error::{Error, Result};
 use crate::files::folder::{self, CONFIG, INDEX, WEIGHTS};
-use crate::files::gguf;
-use crate::text::folder::{CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG};
+use crate::files::{Settings, gguf};
+use crate::text::folder::{
+    CHAT_TEMPLATE, GENERATION_CONFIG, PROCESSOR_TEMPLATE, SPECIAL_TOKENS, TOKENIZER,
+    TOKENIZER_CONFIG,
+};
+
+/// What a file's name may not hold in an address.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 
 /// How far the download of one file has come.
 #[derive(Clone, Copy, Debug)]
@@ -46,7 +54,11 @@ impl Hub {
     /// Reads the environment variables that Hugging Face's own clients read.
     pub fn from_env() -> Self {
         let text = |name| env::var(name).ok().filter(|value| !value.is_empty());
-        let path = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let path = |name| {
+            let path = PathBuf::from(env::var_os(name).filter(|value| !value.is_empty())?);
+            let at_home = path.strip_prefix("~").ok().zip(env::home_dir());
+            Some(at_home.map(|(rest, home)| home.join(rest)).unwrap_or(path))
+        };
         let seconds = |name, default| {
             let seconds = text(name)
                 .and_then(|value| value.parse::<u32>().ok())
@@ -97,7 +109,8 @@ fn hub_name(model: &Path) -> Option<(&str, Option<&str>)> {
         part.starts_with(|first| first != '.')
             && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.+".contains(&byte))
     };
-    if !text.split('/').all(is_word) {
+    let is_name = |part: &str| part.starts_with(|first| first != '.');
+    if !(text.split('/').take(2).all(is_word) && text.split('/').all(is_name)) {
         return None;
     }
     let names_file = [".gguf", ".safetensors"].iter().any(|end| text.ends_with(end));
@@ -129,13 +142,19 @@ impl Repository<'_> {
     fn fetch_folder(&mut self) -> Result<PathBuf> {
         let config = self.require(CONFIG)?;
         // The small files come first, so a snapshot with weights has them all. One made by another
-        // client may lack the last two with no record that the hub does too, and still serves.
+        // client may lack some with no record that the hub does too, and still serves.
         let cached = |file| self.cache.find(file).is_some();
         let sharded = cached(INDEX) && !cached(WEIGHTS);
         if !(cached(TOKENIZER) && cached(TOKENIZER_CONFIG) && (sharded || cached(WEIGHTS))) {
-            for file in [TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG, CHAT_TEMPLATE] {
+            for file in
+                [TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE]
+            {
                 self.fetch(file)?;
             }
+            self.fetch_template()?;
+        } else {
+            // With no network, the model runs as it is.
+            let _ = self.fetch_template();
         }
         if sharded || self.fetch(WEIGHTS)?.is_none() {
             let index = self
@@ -146,6 +165,16 @@ impl Repository<'_> {
             }
         }
         Ok(config.with_file_name(""))
+    }
+
+    /// Gets the chat template, unless the tokenizer's settings hold it.
+    fn fetch_template(&mut self) -> Result<()> {
+        let settings = self.cache.find(TOKENIZER_CONFIG).map(|path| Settings::read(&path));
+        let is_inside = settings.transpose()?.is_some_and(|x| x.value("chat_template").is_some());
+        if !is_inside && self.fetch(CHAT_TEMPLATE)?.is_none() {
+            self.fetch(PROCESSOR_TEMPLATE)?;
+        }
+        Ok(())
     }
 
     fn require(&mut self, file: &str) -> Result<PathBuf> {
@@ -169,8 +198,9 @@ impl Repository<'_> {
         let unwritable =
             |error| format!("cannot write to the cache: {error}; set HF_HOME to another folder");
         // Once one file is cached, the others come from the same commit.
-        let path =
-            format!("/{}/resolve/{}/{file}", self.name, self.cache.commit().unwrap_or("main"));
+        let (commit, encoded) =
+            (self.cache.commit().unwrap_or("main"), utf8_percent_encode(file, ESCAPED));
+        let path = format!("/{}/resolve/{commit}/{encoded}", self.name);
         let Some(remote) = self.client.look_up(&path)? else {
             return self.cache.mark_absent(file).map_err(unwritable);
         };

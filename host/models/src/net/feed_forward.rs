@@ -21,7 +21,10 @@ impl Net<'_> {
             return Ok(mixed);
         }
         let shared = self.dense(["ffn_gate_shexp", "ffn_up_shexp", "ffn_down_shexp"], x)?;
-        let gate = self.weight("ffn_gate_inp_shexp", &[Some(self.config.width)])?;
+        // Converters write this one row as a vector or as a matrix.
+        let width = Some(self.config.width);
+        let as_matrix = self.weight("ffn_gate_inp_shexp", &[Some(1), width]);
+        let gate = as_matrix.or_else(|_| self.weight("ffn_gate_inp_shexp", &[width]))?;
         let gate = self.graph.reshape(gate, vec![1, -1])?;
         let share = self.graph.named("ffn_gate_inp_shexp").mul_mat(gate, x)?;
         let share = self.graph.named("ffn_shared.share").sigmoid(share)?;

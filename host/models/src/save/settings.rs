@@ -25,13 +25,12 @@ type Row = (&'static str, &'static str, Value);
 pub(super) fn translate(model: &Model, tensors: &mut Tensors) -> Result<Map<String, Value>> {
     let (config, architecture) = (model.config(), model.architecture);
     let (path, to_gguf) = (model.checkpoint().path(), !model.checkpoint().is_gguf());
-    let refusal = |what: &str| match to_gguf {
-        true => Error::file(path, format!("a GGUF file cannot hold its {what}")),
-        false => Error::file(
-            path,
-            format!("config.json cannot hold its {what}; train an adapter, or its safetensors"),
-        ),
+    let (other, advice) = match to_gguf {
+        true => ("a GGUF file", "merge the adapter into a GGUF file of the model, if it has one"),
+        false => ("config.json", "train an adapter, or the model's safetensors"),
     };
+    let refusal =
+        |what: &str| Error::file(path, format!("{other} cannot hold its {what}; {advice}"));
     if let Some(what) = beyond_peers(model, tensors, to_gguf) {
         return Err(refusal(what));
     }
@@ -81,6 +80,8 @@ fn table(model: &Model, tensors: &Tensors) -> Vec<Row> {
     let mut rows = vec![
         ("", "architectures", json!([architecture.class])),
         ("", "model_type", json!(architecture.model_types[0])),
+        // Without a version, transformers warns that a large vocabulary may be a faulty Mistral's.
+        ("", "transformers_version", json!("5.0.0")),
         ("", "tie_word_embeddings", json!(!tensors.contains_key(&OUTPUT))),
         ("vocab_size", "vocab_size", json!(tensors[&EMBEDDINGS].rows())),
         ("block_count", or_gpt2("num_hidden_layers", "n_layer"), json!(layers)),
@@ -105,6 +106,8 @@ fn table(model: &Model, tensors: &Tensors) -> Vec<Row> {
         ("attention.key_length", "head_dim", json!(head_size)),
         ("attention.value_length", "", json!(head_size)),
         ("rope.freq_base", "rope_theta", decimal(rope.base)),
+        // A stretch replaces this. Without either, transformers gives gpt-oss YaRN.
+        ("", "rope_scaling/rope_type", json!("default")),
         ("rope.dimension_count", "", json!(rope.dims)),
         ("final_logit_softcapping", "final_logit_softcapping", json!(config.logit_cap)),
         ("", "partial_rotary_factor", json!(share)),

@@ -93,6 +93,8 @@ fn environment<'a>() -> Environment<'a> {
             .map_err(|_| invalid(format!("bad date format {format}")))?;
         Ok(text)
     });
+    // Templates ask this of `tools`, and in Python `None` is not iterable.
+    jinja.add_test("iterable", |value: Value| !value.is_none() && value.try_iter().is_ok());
     // The stock filter escapes HTML.
     jinja.add_filter("tojson", move |value: Value, _layout: Kwargs| {
         serde_json::to_string(&value).map_err(|error| invalid(error.to_string()))
@@ -118,6 +120,13 @@ mod tests {
         let source = "{{ bos_token }}{% for m in messages %}\r\n  {% generation %}{{ m.content.strip() | tojson }}\
                       {% endgeneration %}{% endfor %}{{ strftime_now('%Y') | length }}\r{{ eos_token }}";
         assert_eq!(render(source).unwrap(), "<s>\"a<b\"4\n</s>");
+    }
+
+    #[test]
+    fn none_is_not_iterable() {
+        let source =
+            "{% if tools is iterable %}tools{% endif %}{% if messages is iterable %}ok{% endif %}";
+        assert_eq!(render(source).unwrap(), "ok");
     }
 
     #[test]

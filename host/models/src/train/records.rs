@@ -72,9 +72,10 @@ fn decode(bytes: Vec<u8>) -> Result<String, String> {
 /// By its name, or else by its start.
 fn is_json(path: &Path, text: &str) -> bool {
     let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-    let first = text.trim_start().strip_prefix('{').map(str::trim_start);
+    let start = text.trim_start();
+    let first = start.strip_prefix('[').unwrap_or(start).trim_start().strip_prefix('{');
     ["jsonl", "ndjson", "json"].iter().any(|known| extension == *known)
-        || first.is_some_and(|rest| rest.starts_with('"'))
+        || first.is_some_and(|rest| rest.trim_start().starts_with('"'))
 }
 
 /// A table that was saved as JSON has null for the columns that a row lacks.

@@ -135,16 +135,22 @@ impl Workspace {
     /// Replaces the values of state that some plan uses, and ends any poisoning.
     pub fn write_state<D: Data + ?Sized>(&self, state: &State, data: &D) -> Result<()> {
         check_fit("the state", state, data)?;
+        if state.is_empty() {
+            return Ok(());
+        }
         let _turn = lock(&self.0.turn);
         self.loaded_home_of(state)?.overwrite(data.as_bytes())
     }
 
     /// The values of state that some plan uses.
     pub fn read_state(&self, state: &State) -> Result<Array> {
+        let mut array = Array::zeros(TensorType::clone(state))?;
+        if state.is_empty() {
+            return Ok(array);
+        }
         let _turn = lock(&self.0.turn);
         let home = self.loaded_home_of(state)?;
         home.check_poison()?;
-        let mut array = Array::zeros(TensorType::clone(state))?;
         home.region.buffer()?.read(home.region.offset, array.as_bytes_mut())?;
         Ok(array)
     }
