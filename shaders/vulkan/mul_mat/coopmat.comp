@@ -12,11 +12,11 @@
 #extension GL_KHR_memory_scope_semantics : require
 #include "mul_mat/steps.glsl"
 
-layout(constant_id = 8) const uint OWN_M = 32;
-layout(constant_id = 9) const uint OWN_N = 32;
-layout(constant_id = 10) const uint MATRIX_N = 16;
-layout(constant_id = 11) const uint MATRIX_M = 16;
-layout(constant_id = 12) const uint MATRIX_K = 16;
+layout(constant_id = 9) const uint OWN_M = 32;
+layout(constant_id = 10) const uint OWN_N = 32;
+layout(constant_id = 11) const uint MATRIX_N = 16;
+layout(constant_id = 12) const uint MATRIX_M = 16;
+layout(constant_id = 13) const uint MATRIX_K = 16;
 
 #define Inputs coopmat<float16_t, gl_ScopeSubgroup, MATRIX_N, MATRIX_K, gl_MatrixUseA>
 #define Weights coopmat<float16_t, gl_ScopeSubgroup, MATRIX_K, MATRIX_M, gl_MatrixUseB>

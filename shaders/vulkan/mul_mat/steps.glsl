@@ -5,7 +5,8 @@
 // step needs only one barrier.
 //
 // bf16 and mxfp4 reach past f16's range. If a row's largest weight turns out to be far from 1, the
-// tile is computed again, with that row over a power of two.
+// tile is computed again, with that row over a power of two. A w that many tiles read may instead
+// come staged like x, with its scales.
 //
 // The including shader defines the three functions that are declared here.
 #include "mul_mat/halves.glsl"
@@ -17,11 +18,13 @@ layout(constant_id = 5) const uint STAGES = 2;
 layout(constant_id = 6) const bool ACROSS = false;
 // Many tiles have far fewer rows than TILE_N, as those of experts do.
 layout(constant_id = 7) const bool SKIPS_ROWS = false;
+layout(constant_id = 8) const bool W_IS_STAGED = false;
 
 // A step of a row is this many runs of eight halves. An odd pitch spreads the rows over the banks.
 const uint RUNS = STEP / 8, PITCH = STAGES * RUNS + 1;
 const uint ACROSS_RUNS = TILE_M / 8, ACROSS_PITCH = ACROSS_RUNS + 1;
 const bool QUANTISED = !IS_FLOAT(W_TYPE), RESCALES = W_TYPE == BF16 || W_TYPE == MXFP4;
+const bool HAS_W_SCALES = RESCALES || W_IS_STAGED;
 // The swap of halves.glsl then falls on the columns of the sums.
 const bool SWAPS_COLUMNS = ACROSS && QUANTISED;
 // What each thread fetches for a step.
@@ -36,7 +39,7 @@ shared uint results[TILE_N];
 shared float scales[TILE_N];
 // For each row of w: the bits of its largest weight, and the power of two that it is staged over.
 shared uint w_largest[RESCALES ? TILE_M : 1];
-shared float w_scales[RESCALES ? TILE_M : 1];
+shared float w_scales[HAS_W_SCALES ? TILE_M : 1];
 shared bool is_out_of_range;
 
 void clear_sums();
@@ -46,7 +49,7 @@ void multiply(uint first_run);
 void store_sums();
 
 // Quantised weights that run ACROSS share a scale for each unit.
-float w_scale(uint row) { return RESCALES ? w_scales[ACROSS && QUANTISED ? row & ~(UNIT - 1) : row] : 1.0; }
+float w_scale(uint row) { return HAS_W_SCALES ? w_scales[ACROSS && QUANTISED ? row & ~(UNIT - 1) : row] : 1.0; }
 float inverse_of(float power_of_two) { return uintBitsToFloat((254u << 23) - floatBitsToUint(power_of_two)); }
 
 // The sums' column for a column of the result, and the other way round.
@@ -206,6 +209,9 @@ void main() {
     for (uint row = gl_LocalInvocationIndex; row < TILE_N; row += THREADS) {
         results[row] = result_row(row);
         scales[row] = F32s(tile.x + x_offset(results[row]) + scale_offset(p.k)).at[0];
+    }
+    if (W_IS_STAGED) {
+        for (uint row = gl_LocalInvocationIndex; row < TILE_M; row += THREADS) w_scales[row] = F32s(w_row(row).start + scale_offset(p.k)).at[0];
     }
     if (RESCALES) {
         [[unroll]] for (uint i = 0; i < W_ROWS; i++) largest[i] = 0;

@@ -190,6 +190,20 @@ fn linear_layer(suite: &mut Suite, dtype: DType) {
             case.call("out_prod", [w, dy]);
         });
     }
+    // So many rows share the first input that converting it just once may pay.
+    for bound in [0.05, 1e-9, 1e9].into_iter().filter(|_| dtype == DType::BF16) {
+        for (op, batch) in [("mul_mat", 1), ("mul_mat", 2), ("out_prod", 1), ("out_prod", 2)] {
+            suite.add(op, 1, |case| {
+                let (m, n, k) =
+                    (4 * case.size(10..=40), case.size(513..=600), 32 * case.size(1..=5));
+                let shape =
+                    |rows| if op == "mul_mat" { [batch, rows, k] } else { [batch, k, rows] };
+                let w = case.dense(Role::Input, dtype, &shape(m), within(bound));
+                let x = case.dense(Role::Input, DType::F32, &shape(n), within(1e-8));
+                case.call(op, [w, x]);
+            });
+        }
+    }
     // The weights' gradient sums over enough tokens to be split. Its columns differ in size.
     let uneven = [1.0, -300.0, 1e-9, 0.5, -2e6, 1.5, 0.03, -1.0];
     for is_uneven in [false, true].into_iter().filter(|_| dtype.is_float()) {

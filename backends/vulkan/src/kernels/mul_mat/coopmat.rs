@@ -1,39 +1,32 @@
 //! The cooperative-matrix tiers of the tiled product. x is staged as f16 once, for all the
-//! products that read it: see shaders/vulkan/mul_mat/halves.glsl.
+//! products that read it.
 
-use opdock_sdk::{DType, Refusal, Tensor};
+use opdock_sdk::{DType, Tensor};
 use opdock_shaders as shaders;
 
-use super::problem::{ExpertTiles, Problem, SPLIT_GRANULE, Side, Tiles};
+use super::problem::{ExpertTiles, Problem, SPLIT_GRANULE, Tiles};
+use super::staging::{K_GRANULE, stage, staged_pitch};
 use super::{Addend, Product, Prologue, tiled};
-use crate::dispatch::{Dispatch, Kernel, Selection, Span, require};
+use crate::dispatch::{Kernel, Selection, require};
 use crate::driver::adapter::Caps;
-use crate::kernels::columns::{Columns, Reduction};
-use crate::kernels::operand::{Access, F16_VECTORS, Operand, dtype_code, stride};
+use crate::kernels::operand::{Access, F16_VECTORS, Operand, stride};
 use crate::pack;
-
-/// A staged row is padded to a multiple of this many values, and as many again hold its scale.
-const K_GRANULE: usize = 64;
 
 /// Offsets within a tile of w have 32 bits.
 const LARGEST_PITCH: usize = 1 << 24;
 
-fn staged_pitch(k: usize) -> usize {
-    2 * (k.next_multiple_of(K_GRANULE) + K_GRANULE)
-}
-
-/// The product's x, with its rows along K.
-fn x_along_k(product: &Product) -> Tensor {
-    let (mut x, last) = (product.x.clone(), product.x.rank() - 1);
+/// A side of the product, with its rows along K.
+fn along_k(product: &Product, side: &Tensor) -> Tensor {
+    let (mut side, last) = (side.clone(), side.rank() - 1);
     if product.outer {
-        x.ty.shape.swap(last - 1, last);
-        x.strides.swap(last - 1, last);
+        side.ty.shape.swap(last - 1, last);
+        side.strides.swap(last - 1, last);
     }
-    x
+    side
 }
 
 pub fn takes(product: &Product, caps: &Caps) -> bool {
-    let (w, x) = (product.w, x_along_k(product));
+    let (w, x) = (product.w, along_k(product, &product.x));
     let has_vectors =
         || Operand::new(w).is_ok_and(|w| w.access == Access::Vectors && w.pitch() < LARGEST_PITCH);
     let can_stage = match (w.dtype, product.outer) {
@@ -49,82 +42,26 @@ pub fn takes(product: &Product, caps: &Caps) -> bool {
         && u32::try_from(x.rows() * staged_pitch(x.row_len())).is_ok()
 }
 
-/// Appends the dispatches that stage the columns of `x`, and returns where they lie.
-fn stage_columns(kernel: &mut Kernel, x: &Columns, caps: &Caps) -> Span {
-    let (largest, pitch) = (kernel.scratch(4 * x.columns), staged_pitch(x.rows));
-    let span = kernel.scratch(x.columns * pitch);
-    x.reduce(kernel, Reduction::Largest, &largest, caps);
-    let squares = x.rows.div_ceil(K_GRANULE) * x.columns.div_ceil(K_GRANULE);
-    kernel.push(
-        Dispatch::new(&shaders::MUL_MAT_STAGE_COLUMNS, squares)
-            .constants([x.dtype.code()])
-            .read(&x.span)
-            .read(largest)
-            .write(&span)
-            .uints([x.pitch, x.rows, x.columns, pitch]),
-    );
-    span
+/// Whether w is staged like x. Turning bf16 into f16 in every tile takes a third of a product's time,
+/// which is more than a pass over w once several tiles share it. Scratch must stay modest.
+fn stages_w(product: &Product, caps: &Caps) -> bool {
+    const SHARING_ROWS: usize = 4 * Tiling::LARGE.tile.1;
+    const LARGEST_COPY: usize = 64 << 20;
+    let pitch = staged_pitch(product.k());
+    product.w.dtype == DType::BF16
+        && product.ids.is_none()
+        && !caps.coopmat2
+        && product.n() > SHARING_ROWS
+        && pitch < LARGEST_PITCH
+        && along_k(product, product.w).rows() * pitch <= LARGEST_COPY
 }
 
-/// Appends the dispatch that stages the rows of `x`, and returns where it lies.
-fn stage_rows(
-    kernel: &mut Kernel,
-    prologue: Prologue,
-    x: &Tensor,
-    swaps_middles: bool,
-    caps: &Caps,
-) -> Result<Span, Refusal> {
-    let (operand, k) = (Operand::new(x)?, x.row_len());
-    let (gain, eps, glu) = match prologue {
-        Prologue::None => (None, 0.0, None),
-        Prologue::Norm { gain, eps } => (Some(gain), eps, None),
-        Prologue::Glu { f, up } => (None, 0.0, Some((f, up))),
-    };
-    let pitch = staged_pitch(k);
-    let span = kernel.scratch(x.rows() * pitch);
-    let threads =
-        k.div_ceil(16).next_power_of_two().clamp(Dispatch::THREADS, caps.max_threads.min(512));
-    let kept = k.div_ceil(8 * threads).next_power_of_two().min(4);
-    let mut dispatch = Dispatch::new(&shaders::MUL_MAT_STAGE_INPUT, x.rows())
-        .threads(threads)
-        .constants(operand.activation_constants())
-        .constants([
-            kept as u32,
-            swaps_middles.into(),
-            dtype_code(gain),
-            glu.map_or(0, |(f, _)| f as u32),
-        ])
-        .read(x)
-        .read_optional(gain.or(glu.map(|(_, up)| up)))
-        .write(&span)
-        .uints([k, operand.step(), pitch, x.rank() - 1, operand.form()])
-        .float(eps);
-    for (back, &extent) in x.shape.iter().rev().enumerate().skip(1) {
-        dispatch = dispatch.size(stride(x, back)).size(extent);
-    }
-    kernel.push(dispatch);
-    Ok(span)
-}
-
-/// Stages `x` by the way that it lies in memory.
-fn stage(
-    kernel: &mut Kernel,
-    prologue: Prologue,
-    x: &Tensor,
-    swaps_middles: bool,
-    caps: &Caps,
-) -> Result<Side, Refusal> {
-    let span = match (prologue, Columns::of_transposed(x, &x.strides, x.into())) {
-        (Prologue::None, Some(columns)) if !swaps_middles => stage_columns(kernel, &columns, caps),
-        _ => stage_rows(kernel, prologue, x, swaps_middles, caps)?,
-    };
-    let (mut pitches, mut next_pitch) = (Vec::new(), staged_pitch(x.row_len()));
-    for &extent in x.outer_shape().iter().rev() {
-        pitches.push(if extent > 1 { next_pitch } else { 0 });
-        next_pitch *= extent;
-    }
-    let pitch = pitches.remove(0);
-    Ok(Side { span, constants: F16_VECTORS, form: 0, pitch, step: 2, batch_pitches: pitches })
+/// How the rows of w reach the tiles.
+#[derive(Clone, Copy, PartialEq)]
+enum Route {
+    AlongK,
+    AcrossK,
+    Staged,
 }
 
 /// The tile, and each subgroup's share of it, as (m, n).
@@ -162,7 +99,12 @@ impl Tiling {
             ..=64 => Self::MEDIUM,
             _ => Self::LARGE,
         };
-        let fits = !has_short_steps && tiling.shared_bytes(1) <= caps.shared_bytes;
+        // The largest tile has too few registers left to turn a whole step of bf16 into f16.
+        let is_cramped = first.w.dtype == DType::BF16
+            && first.ids.is_none()
+            && !stages_w(first, caps)
+            && (caps.software || tiling.tile == Self::LARGE.tile);
+        let fits = !has_short_steps && !is_cramped && tiling.shared_bytes(1) <= caps.shared_bytes;
         if fits { tiling } else { Self { step: pack::UNIT, ..tiling } }
     }
 
@@ -171,12 +113,26 @@ impl Tiling {
     }
 
     /// Appends a product on one of the shaders around steps.glsl.
-    fn push(self, kernel: &mut Kernel, problem: &Problem, outer: bool, splits: usize, caps: &Caps) {
+    fn push(
+        self,
+        kernel: &mut Kernel,
+        problem: &Problem,
+        route: Route,
+        splits: usize,
+        caps: &Caps,
+    ) {
         let Self { tile: (m, n), own, step } = self;
-        let doubles = !outer && !caps.coopmat2 && self.shared_bytes(2) <= caps.shared_bytes;
+        let across = route == Route::AcrossK;
+        let doubles = !across && !caps.coopmat2 && self.shared_bytes(2) <= caps.shared_bytes;
         // Skipping takes registers, which the largest tile does not have to spare.
         let skips_rows = problem.experts.is_some() && !caps.coopmat2 && n < Self::LARGE.tile.1;
-        let steps = [step as u32, 1 + u32::from(doubles), outer.into(), skips_rows.into()];
+        let steps = [
+            step as u32,
+            1 + u32::from(doubles),
+            across.into(),
+            skips_rows.into(),
+            (route == Route::Staged).into(),
+        ];
         let matrix = caps.coopmat.filter(|_| !caps.coopmat2);
         let shader =
             matrix.map_or(&shaders::MUL_MAT_COOPMAT2_STAGED, |_| &shaders::MUL_MAT_COOPMAT);
@@ -200,7 +156,7 @@ pub fn select(prologue: Prologue, products: &[Product], caps: &Caps) -> Selectio
             == (quantised, &first.x, first.ids, matrices, outer)
     }))?;
     let mut kernel = Kernel::default();
-    let x = stage(&mut kernel, prologue, &x_along_k(first), quantised && !outer, caps)?;
+    let x = stage(&mut kernel, prologue, &along_k(first, &first.x), quantised && !outer, caps)?;
 
     let n = first.result_rows().div_ceil(matrices);
     let all_m = matrices * products.iter().map(Product::m).sum::<usize>();
@@ -210,11 +166,20 @@ pub fn select(prologue: Prologue, products: &[Product], caps: &Caps) -> Selectio
     let tiling = Tiling::new(products, n, caps);
     let experts = ExpertTiles::sort(&mut kernel, first, tiling.tile.1, caps);
     for product in products {
-        let problem = Problem::new(product, x.clone(), experts.clone())?;
+        let mut problem = Problem::new(product, x.clone(), experts.clone())?;
+        let route = if stages_w(product, caps) {
+            let w = along_k(product, product.w);
+            problem.w = stage(&mut kernel, Prologue::None, &w, false, caps)?;
+            Route::Staged
+        } else if outer {
+            Route::AcrossK
+        } else {
+            Route::AlongK
+        };
         if caps.coopmat2 && !outer && is_addressable(&problem) {
             push_workgroup_tiles(&mut kernel, &problem, splits(WORKGROUP_TILE));
         } else {
-            tiling.push(&mut kernel, &problem, outer, splits(tiling.tile), caps);
+            tiling.push(&mut kernel, &problem, route, splits(tiling.tile), caps);
         }
     }
     Ok(kernel)

@@ -9,6 +9,7 @@ pub mod fused;
 mod matvec;
 mod problem;
 mod software;
+mod staging;
 mod tiled;
 
 use opdock_sdk::{Binary, Node, Op, Refusal, Tensor, TensorType};
