@@ -86,6 +86,12 @@ impl Net<'_> {
     }
 
     pub(super) fn converted(&mut self, x: Value, dtype: DType) -> Result<Value> {
-        Ok(if self.graph.ty(x)?.dtype == dtype { x } else { self.graph.cast(x, dtype)? })
+        if self.graph.ty(x)?.dtype == dtype {
+            return Ok(x);
+        }
+        let name = self.graph.name(x)?;
+        let own = self.layer.and_then(|_| name.splitn(3, '.').nth(2)).unwrap_or(name);
+        let name = format!("{own}.{dtype}");
+        Ok(self.graph.named(name).cast(x, dtype)?)
     }
 }

@@ -151,6 +151,11 @@ impl FineTune {
         Ok(())
     }
 
+    /// Its settings, with the number of steps filled in.
+    pub fn settings(&self) -> &Settings {
+        &self.record.settings
+    }
+
     /// The plans and the parameters.
     pub fn trainer(&self) -> &Trainer {
         &self.trainer

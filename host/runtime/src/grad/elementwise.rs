@@ -85,11 +85,6 @@ fn exact_gelu_slope(t: &mut Tape, x: Value) -> Result<Value> {
 
 pub fn binary(t: &mut Tape, f: Binary, [a, b]: [Value; 2], y: Value, g: Value) -> Result<Rule> {
     let times = |other| move |t: &mut Tape| t.forward(other).and_then(|other| t.mul(g, other));
-    let activation = match f {
-        Binary::Swiglu => Unary::Silu,
-        Binary::Geglu => Unary::Gelu,
-        _ => Unary::Relu,
-    };
     match f {
         Binary::Add => t.give_summed(a, |_| Ok(g)).and(t.give_summed(b, |_| Ok(g)))?,
         Binary::Sub => t.give_summed(a, |_| Ok(g)).and(t.give_summed(b, |t| t.neg(g)))?,
@@ -108,7 +103,15 @@ pub fn binary(t: &mut Tape, f: Binary, [a, b]: [Value; 2], y: Value, g: Value) -
                 t.give_summed(input, |t| t.affine(order, half, 0.5).and_then(|own| t.mul(g, own)))?;
             }
         }
-        Binary::Swiglu | Binary::Geglu | Binary::Reglu => {
+        Binary::Swiglu => {
+            t.give_summed(b, |t| t.wide(a).and_then(|gate| t.swiglu(gate, g)))?;
+            t.give_summed(a, |t| {
+                let (pull, gate) = (times(b)(t)?, t.forward(a)?);
+                t.silu_back(pull, gate)
+            })?;
+        }
+        Binary::Geglu | Binary::Reglu => {
+            let activation = if f == Binary::Geglu { Unary::Gelu } else { Unary::Relu };
             let x = t.converted(a, DType::F32)?;
             let gate = t.op(Op::Unary { f: activation, x })?;
             return Ok(Rule::StandIn(vec![t.mul(gate, b)?]));

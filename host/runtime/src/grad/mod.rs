@@ -105,7 +105,7 @@ fn differentiate(tape: &mut Tape, index: usize) -> Result<()> {
         return Ok(());
     }
     let (node, first_new) = (node.clone(), tape.nodes().len());
-    tape.set_scope(&format!("{}.grad", node.name));
+    tape.start_scope(&format!("{}.grad", node.name));
     let (op, y) = (node.op()?, node.outputs[0]);
     let g = match gradients[0] {
         Some(g) => g,

@@ -4,6 +4,9 @@
 use super::{IS_GRADIENT, Rule, Tape};
 use crate::{DType, Op, Result, Value};
 
+/// Rows below this length, such as those of a low-rank update, do not fill a kernel's tiles.
+const SHORT_ROW: usize = 64;
+
 pub fn rule(t: &mut Tape, op: Op<Value>, g: Value) -> Result<Rule> {
     let out_prod = |t: &mut Tape, a, b, precise| t.op(Op::OutProd { a, b, precise });
     match op {
@@ -13,6 +16,11 @@ pub fn rule(t: &mut Tape, op: Op<Value>, g: Value) -> Result<Rule> {
                 let ty = t.ty(w)?;
                 if ty.shape[..ty.rank() - 2].iter().all(|&extent| extent == 1) {
                     (x, g) = (t.as_matrix(x)?, t.as_matrix(g)?);
+                    // A product runs along its first input's rows, so those should not be tiny.
+                    let (x_type, outputs) = (t.ty(x)?, t.ty(g)?.row_len());
+                    if x_type.dtype == DType::F32 && x_type.row_len() < outputs.min(SHORT_ROW) {
+                        return out_prod(t, g, x, precise).and_then(|swapped| t.transpose(swapped));
+                    }
                     return out_prod(t, x, g, precise);
                 }
                 out_prod(t, x, g, precise).and_then(|each| fold_batches(t, each, w))

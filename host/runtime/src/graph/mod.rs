@@ -85,6 +85,8 @@ pub struct Graph {
     /// The value of each constant and state, by identity.
     residents: HashMap<usize, Value>,
     scope: String,
+    /// The node from which those that have no name are numbered.
+    numbered_from: usize,
     next_name: Option<String>,
 }
 
@@ -104,6 +106,7 @@ impl Graph {
             nodes: Vec::new(),
             residents: HashMap::new(),
             scope: String::new(),
+            numbered_from: 0,
             next_name: None,
         }
     }
@@ -134,6 +137,13 @@ impl Graph {
     /// Puts `scope.` before the names of the nodes that follow; `""` ends that.
     pub fn set_scope(&mut self, scope: &str) {
         self.scope = if scope.is_empty() { String::new() } else { format!("{scope}.") };
+        self.numbered_from = 0;
+    }
+
+    /// As [`Self::set_scope`], for a scope that is used once, and so can number its own nodes.
+    pub(crate) fn start_scope(&mut self, scope: &str) {
+        self.set_scope(scope);
+        self.numbered_from = self.nodes.len();
     }
 
     /// Adds a node with all its attributes, and returns its first result.
@@ -146,7 +156,8 @@ impl Graph {
     /// out is `None`, or absent at the end.
     pub fn node(&mut self, op: &str, inputs: &[Option<Value>], attrs: &Attrs) -> Result<Value> {
         let index = self.nodes.len();
-        let name = self.next_name.take().unwrap_or_else(|| format!("{op}_{index}"));
+        let number = index - self.numbered_from;
+        let name = self.next_name.take().unwrap_or_else(|| format!("{op}_{number}"));
         let name = format!("{}{name}", self.scope);
         let (schema, attrs, types) = self
             .validate(op, inputs, attrs)

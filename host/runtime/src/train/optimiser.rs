@@ -1,5 +1,7 @@
 //! The graph that moves the parameters.
 
+use std::collections::VecDeque;
+
 use super::Parameter;
 use crate::error::invalid;
 use crate::{Array, DType, Graph, Op, Result, Unary, Value};
@@ -103,12 +105,15 @@ fn clipping(graph: &mut Graph, gradients: &[Value], limit: f32) -> Result<Value>
         return Err(invalid!("gradients cannot be clipped to a norm of {limit}"));
     }
     graph.set_scope("clip");
-    let mut total = graph.fill(vec![1], 0.0, DType::F32)?;
-    for &gradient in gradients {
-        let sum = graph.sqr(gradient).and_then(|squares| graph.sum(squares))?;
-        total = graph.add(total, sum)?;
+    let square = |&gradient| graph.sqr(gradient).and_then(|squares| graph.sum(squares));
+    let mut sums: VecDeque<_> = gradients.iter().map(square).collect::<Result<_>>()?;
+    // Adding in pairs leaves few steps that must wait for each other.
+    while sums.len() > 1 {
+        let pair = graph.add(sums[0], sums[1])?;
+        sums.drain(..2);
+        sums.push_back(pair);
     }
-    let x = graph.sqrt(total)?;
+    let x = graph.sqrt(sums[0])?;
     let excess =
         graph.op(Op::Unary { f: Unary::Scale { scale: limit.recip(), bias: 1e-6 / limit }, x })?;
     let excess = graph.clamp(excess, 1.0, f32::INFINITY)?;

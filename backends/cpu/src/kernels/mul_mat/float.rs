@@ -15,7 +15,7 @@ use super::weights::{
     prefetch_after,
 };
 use crate::scratch::Line;
-use crate::simd::{Element, Floats, LANES, Simd, prefetch_range, transpose};
+use crate::simd::{Element, Floats, LANES, Simd, addresses, prefetch_range, transpose};
 use crate::view::{MAX_BLOCK, View};
 
 /// Values along k in a chunk. Summing each chunk apart also bounds the rounding error.
@@ -92,6 +92,9 @@ impl<S: Simd> Weights for Float<S> {
             Source::Rows(view) => panels.for_each(|(panel, out)| {
                 unpack_rows(s, view, strip.flat_rows(view, panel), ks.start, out, stage);
             }),
+            Source::Columns(view) if view.dtype.is_float() && view.has_dense_rows() => {
+                with_element!(view.dtype, unpack_float_columns(s, view, strip, ks, chunk));
+            }
             Source::Columns(view) => unpack_columns(s, view, strip, ks, chunk),
             Source::Patches(patches) => panels.for_each(|(panel, out)| {
                 patches.unpack(s, strip.batch, strip.panel_rows(panel), ks.start, out);
@@ -268,6 +271,33 @@ pub fn interleave<S: Simd>(s: S, rows: &[&[f32]; LANES], out: &mut [Line]) {
                 }
                 for (out, vector) in out.iter_mut().zip(transpose(square)) {
                     out.0 = vector.to_array();
+                }
+            }
+        },
+    );
+}
+
+/// A strip takes a short piece of each row, and the processor does not foresee such reads.
+fn unpack_float_columns<S: Simd, E: Element>(
+    s: S,
+    view: &View,
+    strip: &Strip,
+    ks: Range<usize>,
+    chunk: &mut [Line],
+) {
+    const ROWS_AHEAD: usize = 12;
+    let (first, depth) = (strip.batch * view.shape[view.rank() - 2], ks.len());
+    let ahead = ROWS_AHEAD * view.strides()[view.rank() - 2];
+    s.vectorize(
+        #[inline(always)]
+        || {
+            for (index, k) in ks.enumerate() {
+                let row: &[E] = view.row(first + k).as_slice().expect("the rows are dense");
+                let values = &row[strip.rows.clone()];
+                let Range { start, end } = addresses(values);
+                prefetch_range(start + ahead..end + ahead);
+                for (panel, values) in values.chunks(LANES).enumerate() {
+                    chunk[panel * depth + index].0 = s.load(values).to_array();
                 }
             }
         },

@@ -28,6 +28,9 @@ const TASKS_PER_THREAD: usize = 8;
 /// The most bytes of the next strip that are fetched while this one is multiplied.
 const FETCHED_AHEAD: usize = 192 << 10;
 
+/// A job's input of more bytes is not in the cache, so each tile fetches the next one's.
+const CACHED_INPUT: usize = 16 << 20;
+
 /// One result: `weights·x`, times `silu(gate·x)`, plus `addend`.
 pub struct Target {
     pub weights: Box<dyn Weights>,
@@ -205,6 +208,7 @@ impl Worker<'_> {
                     .next_multiple_of(size_of::<Line>()),
             );
         }
+        let is_far = !streams && 4 * job.len() * words(depth) > CACHED_INPUT;
         let mut xs = [&[][..]; MOST_TOKENS];
         // With no depth, one empty chunk still makes the zeros.
         for start in (0..depth.max(1)).step_by(chunk) {
@@ -226,6 +230,12 @@ impl Worker<'_> {
                     sums.first_chunk_mut().expect("room for the last tile");
                 for (x, place) in xs.iter_mut().zip(places.clone()) {
                     *x = inputs.get(job.row(place), words(ks.start)..words(ks.end));
+                }
+                if is_far {
+                    for place in places.end..job.len().min(places.end + tokens) {
+                        let next = inputs.get(job.row(place), words(ks.start)..words(ks.end));
+                        prefetch_range(addresses(next));
+                    }
                 }
                 let xs = &xs[..places.len()];
                 if depth == 0 {

@@ -73,7 +73,8 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
         let (tps, number) =
             (step.tokens as f64 / started.elapsed().as_secs_f64(), tune.history().len());
         if tune.is_done() {
-            profiler.keep("step");
+            profiler.keep_first(tune.settings().accumulate, "gradients");
+            profiler.keep("update");
         }
         let is_due = number.is_multiple_of(args.save_every.get() as usize) || tune.is_done();
         let holdout = if is_due { tune.evaluate() } else { Ok(None) };
