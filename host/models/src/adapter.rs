@@ -104,7 +104,7 @@ impl Adapter {
         let is_gpt2 = model.architecture() == "gpt2";
         let (mut tensors, mut values, mut modules) = (Vec::new(), Vec::new(), Vec::new());
         for (&name, LowRank { down, up, scale }) in &self.updates {
-            let whole = name.in_new_folder(model).expect("an adapter's layers have names");
+            let whole = name.whole(model).expect("an adapter's layers have names");
             let module = whole.trim_end_matches(".weight").to_owned();
             let pair = [down, up].map(to_f32);
             let pair = reordered(model, name, pair, down.rows(), Order::to_transformers)?;

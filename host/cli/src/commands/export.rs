@@ -21,8 +21,8 @@ pub struct Args {
     /// The GGUF file to write
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
-    /// The matrices' dtype: f32, f16, bf16, q8_0, q5_1, q5_0, q4_1 or q4_0. Under an adapter, a GGUF
-    /// file keeps those that it leaves alone [default: f16, or f32 where they were f32]
+    /// The matrices' dtype: f32, f16, bf16, q8_0, q5_1, q5_0, q4_1 or q4_0. Under an adapter, a
+    /// GGUF file keeps those that it leaves alone [default: f16, or f32 where they were f32]
     #[arg(long = "type", value_name = "DTYPE")]
     dtype: Option<DType>,
 }

@@ -18,7 +18,7 @@ use crate::text::Tokenizer;
 use crate::text::folder::TOKENIZER;
 use crate::weights::Name;
 
-/// The dtypes that can be written, each with the `general.file_type` of a file that is mostly of it.
+/// The dtypes that can be written, each with the `general.file_type` of a file mostly in it.
 const FILE_TYPES: [(DType, u32); 8] = [
     (DType::F32, 0),
     (DType::F16, 1),
@@ -38,8 +38,8 @@ impl Model {
     /// `report` is given the bytes that are written, and the file's size.
     ///
     /// A GGUF file keeps its metadata, and the tensors that the adapter leaves alone. The other
-    /// matrices get `dtype`, or by default f16, or f32 where they were f32. With no adapter, `dtype`
-    /// is for all the matrices.
+    /// matrices get `dtype`, or by default f16, or f32 where they were f32. With no adapter,
+    /// `dtype` is for all the matrices.
     pub fn export(
         &self,
         path: impl AsRef<Path>,

@@ -75,7 +75,7 @@ pub(crate) fn write_folder(
             }
         }
         Format::Gguf(_) => {
-            // Without a tokenizer that opdock reads, the model was trained on ids, and takes only ids.
+            // A model whose tokenizer opdock cannot read was trained on ids, and gets none.
             let tokenizer = Tokenizer::load(model.checkpoint()).ok();
             let files = tokenizer.map(|x| x.into_files(&mut contents.config)).transpose();
             for (name, text) in files.in_file(model.checkpoint().path())?.into_iter().flatten() {
@@ -106,7 +106,7 @@ impl Contents {
         let (mut shapes, mut stored) = (BTreeMap::new(), BTreeMap::new());
         for (&name, tensor) in &weights.constants {
             let whole = match checkpoint.is_gguf() {
-                true => name.in_new_folder(model),
+                true => name.whole(model),
                 false => weights.name_in_files(name),
             };
             let whole = whole.ok_or_else(|| {

@@ -1,4 +1,4 @@
-//! A tokenizer in the other format: a folder's as GGUF metadata, and a GGUF file's as a folder's files.
+//! A tokenizer in the other format: a folder's as GGUF metadata, and a GGUF file's as JSON files.
 
 use serde_json::{Map, Value, json};
 use tokenizers::models::ModelWrapper;
@@ -12,8 +12,9 @@ use super::gguf::{BYTE, CONTROL, NORMAL, SPACE, UNKNOWN, UNUSED, USER_DEFINED, w
 use super::pre_tokenizers::PRE_TOKENIZERS;
 
 /// No two ways of cutting text into words cut this alike.
-const PROBE: &str = "I'M sure he's  camelCase,HTMLParser 1234567 a1 $+<=>^~|`x (y)/\n/ ...\r\n\r\n \t \
-                     cafe\u{301} \u{939}\u{93f}\u{902}\u{926}\u{940} a\u{4e2d}\u{6587}\u{3042}\u{d55c} 3.14!\n  z  ";
+const PROBE: &str = "I'M sure he's  camelCase,HTMLParser 1234567 a1 $+<=>^~|`x (y)/\n/ \
+    ...\r\n\r\n \t cafe\u{301} \u{939}\u{93f}\u{902}\u{926}\u{940} \
+    a\u{4e2d}\u{6587}\u{3042}\u{d55c} 3.14!\n  z  ";
 
 impl Tokenizer {
     /// The metadata of a GGUF file whose model has embeddings for so many tokens.

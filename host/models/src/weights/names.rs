@@ -77,11 +77,13 @@ impl Name {
         usual.filter(|_| !(attends && self.part == "attn_qkv"))
     }
 
-    /// That name in whole, as transformers saves it.
-    pub(crate) fn in_new_folder(self, model: &Model) -> Option<String> {
+    /// That name in whole, in the class that transformers generates text with.
+    pub(crate) fn whole(self, model: &Model) -> Option<String> {
+        let sees_images = model.checkpoint().settings.value("text_config").is_some();
         let prefix = match model.architecture() {
             _ if self.part == "output" => "",
             "gpt2" => "transformer.",
+            "gemma3" if sees_images => "model.language_model.",
             _ => "model.",
         };
         Some(format!("{prefix}{}", self.usual(model)?))
