@@ -14,15 +14,13 @@ struct Row {
     template <class T> DEVICE void give(T result) const {
         if (threadIdx.x == 0) *(T*)(p.out + at[2]) = result;
     }
-    template <u32 Y = X> DEVICE void put(u64 i, float value) const {
-        store(Y, p.out + at[2] + i * float_bytes(Y), value);
-    }
-    template <u32 Y = X, class F> DEVICE void map(F value) const {
+    DEVICE void put(u64 i, float value) const { store(X, p.out + at[2] + i * float_bytes(X), value); }
+    template <class F> DEVICE void map(F value) const {
         for (u64 i = threadIdx.x; i < p.len; i += 4 * blockDim.x) {
             float values[4];
             UNROLL for (int j = 0; j < 4; j++) values[j] = value(min(i + j * blockDim.x, p.len - 1));
             UNROLL for (int j = 0; j < 4; j++) {
-                if (i + j * blockDim.x < p.len) put<Y>(i + j * blockDim.x, values[j]);
+                if (i + j * blockDim.x < p.len) put(i + j * blockDim.x, values[j]);
             }
         }
     }
@@ -70,24 +68,18 @@ struct Row {
     DEVICE void rms_norm_back() const {
         float square = sum([&](u64 i) { return other(i, 0) * other(i, 0); }) / p.len + p.attr;
         float along = along_other() / p.len / square, scale = 1 / sqrtf(square);
+#ifdef ADDS
+        // It is f32, and lies as the result does.
+        auto addend = [&](u64 i) { return ((const float*)(p.addend + at[2]))[i]; };
+        map([&](u64 i) { return __fmul_rn(x(i) - other(i, 0) * along, scale) + addend(i); });
+#else
         map([&](u64 i) { return (x(i) - other(i, 0) * along) * scale; });
+#endif
     }
     DEVICE void soft_max_back() const {
         float along = along_other();
         map([&](u64 i) { return p.attr * other(i, 0) * (x(i) - along); });
     }
-    // `other` is what labels.cu wrote.
-    template <bool GIVES_GRADIENT> DEVICE void against_label() const {
-        const uint2 target = *(const uint2*)(p.other.start + at[1]);
-        const u32 label = target.x;
-        if (label >= p.len) return GIVES_GRADIENT ? map<F32>([](u64) { return 0.0f; }) : give(0.0f);
-        float share = __uint_as_float(target.y), top = fold(-INF, Largest(), [&](u64 i) { return x(i); });
-        float total = sum([&](u64 i) { return expf(x(i) - top); });
-        if (GIVES_GRADIENT) map<F32>([&](u64 i) { return share * (expf(x(i) - top) / total - (i == label)); });
-        else give(share * (logf(total) + (top - x(label))));
-    }
-    DEVICE void cross_entropy() const { against_label<false>(); }
-    DEVICE void cross_entropy_back() const { against_label<true>(); }
     DEVICE void cumsum() const {
         __shared__ float totals[32];
         const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;

@@ -12,25 +12,47 @@ use crate::launch::{Kernel, Selection};
 struct Pattern {
     /// The groups that begin with a node, the best first, each in running order.
     candidates: fn(&Matcher, usize) -> Vec<Vec<usize>>,
-    select: fn(&[&Node], &Caps) -> Selection,
+    /// It gets the nodes, and a bit for each whose result is needed.
+    select: fn(&[&Node], u32, &Caps) -> Selection,
 }
 
-/// The earlier ones are preferred. A group's tag is its pattern's index plus one, or 0 for a node
-/// alone.
+/// A group's tag is its pattern's index plus one, or 0 for a node alone. From this bit on, it says which
+/// of the group's first nodes have results that other nodes need.
+const NEEDED_AT: usize = 8;
+
+/// The earlier ones are preferred.
 const PATTERNS: &[Pattern] = &[
-    Pattern { candidates: mul_mat::fused::candidates, select: mul_mat::fused::select },
-    Pattern { candidates: mul_mat::fused::candidates, select: mul_mat::fused::select_with_norm },
-    Pattern { candidates: rope::candidates, select: rope::select },
-    Pattern { candidates: rows::gained_candidates, select: rows::gained },
-    Pattern { candidates: Routing::candidates, select: routing::select },
+    Pattern {
+        candidates: mul_mat::fused::candidates,
+        select: |nodes, _, caps| mul_mat::fused::select(nodes, caps),
+    },
+    Pattern {
+        candidates: mul_mat::fused::candidates,
+        select: |nodes, _, caps| mul_mat::fused::select_with_norm(nodes, caps),
+    },
+    Pattern { candidates: rope::candidates, select: |nodes, _, caps| rope::select(nodes, caps) },
+    Pattern {
+        candidates: rows::gained_candidates,
+        select: |nodes, _, caps| rows::gained(nodes, caps),
+    },
+    Pattern {
+        candidates: Routing::candidates,
+        select: |nodes, _, caps| routing::select(nodes, caps),
+    },
+    Pattern {
+        candidates: rows::residual_candidates,
+        select: |nodes, _, caps| rows::with_residual(nodes, caps),
+    },
+    Pattern { candidates: formula::candidates, select: formula::select },
 ];
 
 /// The kernel of a group that [`prepare`] made.
 pub fn select(nodes: &[&Node], tag: u32, caps: &Caps) -> Selection {
-    match tag.checked_sub(1) {
+    match (tag % (1 << NEEDED_AT)).checked_sub(1) {
         None => crate::select::select(nodes[0], caps),
         Some(index) => {
-            (PATTERNS.get(index as usize).ok_or(Refusal::NoKernel)?.select)(nodes, caps)?.checked()
+            let pattern = PATTERNS.get(index as usize).ok_or(Refusal::NoKernel)?;
+            (pattern.select)(nodes, tag >> NEEDED_AT, caps)?.checked()
         }
     }
 }
@@ -54,6 +76,11 @@ fn fuse_from(matcher: &mut Matcher, start: usize, caps: &Caps) {
     for (tag, pattern) in (1..).zip(PATTERNS) {
         for group in (pattern.candidates)(matcher, start) {
             let nodes: Vec<_> = group.iter().map(|&node| &matcher.nodes()[node]).collect();
+            let needed = nodes
+                .iter()
+                .zip(NEEDED_AT..32)
+                .filter(|(node, _)| !matcher.is_internal(node.output(), &group));
+            let tag = needed.fold(tag, |tag, (_, bit)| tag | 1 << bit);
             if nodes.len() > 1
                 && nodes.iter().all(|node| !node.output().is_empty())
                 && let Ok(kernel) = select(&nodes, tag, caps)

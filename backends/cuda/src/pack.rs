@@ -85,6 +85,11 @@ pub fn choose(constant: &Tensor, consumers: &[Node], caps: &Caps) -> Option<Pack
         }
         _ => false,
     };
+    let transposes = |node: &Node| {
+        matches!(node.op(), Ok(Op::OutProd { a, b, precise: false })
+            if [a.rank(), b.rank()] == [2; 2] && a.storage != b.storage)
+    };
+    let multiplies = |node: &Node| multiplies(node) || transposes(node);
     let looks_up =
         |node: &Node| matches!(node.op(), Ok(Op::GetRows { ids, .. }) if ids.rank() == 1);
     let packs = suits(constant.dtype, caps)

@@ -8,14 +8,18 @@ use crate::launch::Selection;
 
 pub fn select(node: &Node, caps: &Caps) -> Selection {
     let op = node.op()?;
-    let takes_packed = matches!(op, Op::MulMat { .. } | Op::MulMatId { .. } | Op::GetRows { .. });
+    let takes_packed = matches!(
+        op,
+        Op::MulMat { .. } | Op::MulMatId { .. } | Op::OutProd { .. } | Op::GetRows { .. }
+    );
     if node.tensors().skip(takes_packed.into()).any(|tensor| tensor.layout != 0) {
         return Err(Refusal::because("only products and get_rows read packed weights"));
     }
     let (name, out) = (node.op.as_str(), node.output());
+    let dense_sums = || formula::select(&[node], 1, caps);
     let selection: Selection = match op {
-        Op::Unary { f, x } => elementwise::unary(name, f, x, out),
-        Op::Binary { f, a, b } => elementwise::binary(name, f, a, b, out),
+        Op::Unary { x, .. } => elementwise::map(node, x, None),
+        Op::Binary { a, b, .. } => elementwise::map(node, a, Some(b)),
         Op::AddId { x, bias, ids } => elementwise::add_id(x, bias, ids, out),
         Op::Cast { x, .. } => convert::cast(x, out),
         Op::GetRows { table, ids } if table.layout == 0 => convert::get_rows(table, ids, out),
@@ -27,10 +31,11 @@ pub fn select(node: &Node, caps: &Caps) -> Selection {
         Op::Pad { x, before, .. } => movement::pad(x, &before, out),
         Op::Fill { value, .. } => movement::fill(value, out),
         Op::Arange { start, step, .. } => movement::arange(start, step, out),
-        Op::SumRows { x } | Op::MaxRows { x } | Op::Mean { x } | Op::Argmax { x } => {
+        Op::SumRows { x } => dense_sums().or_else(|_| Ok(rows::reduce(name, x, out, caps).into())),
+        Op::MaxRows { x } | Op::Mean { x } | Op::Argmax { x } => {
             Ok(rows::reduce(name, x, out, caps).into())
         }
-        Op::Sum { x } => rows::sum(x, out, caps),
+        Op::Sum { x } => dense_sums().or_else(|_| rows::sum(x, out, caps)),
         Op::Cumsum { x } => Ok(rows::map(name, x, None, 0.0, out, caps).into()),
         Op::Norm { x, eps } | Op::RmsNorm { x, eps } | Op::L2Norm { x, eps } => {
             Ok(rows::map(name, x, None, eps, out, caps).into())
@@ -63,12 +68,14 @@ pub fn select(node: &Node, caps: &Caps) -> Selection {
         | Op::SoftMaxBack { grad, y: other, scale: attr } => {
             Ok(rows::map(name, grad, Some(other), attr, out, caps).into())
         }
-        Op::FlashAttnBack { .. } => training::flash_attn_back(node),
+        Op::FlashAttnBack { .. } => flash_attn_back::select(node, caps),
         Op::Pool2dBack { grad, x, mode, kernel, stride, padding } => {
             images::pool_2d_back([grad, x], mode, [kernel, stride, padding, [1, 1]], out)
         }
         Op::GetRowsBack { grad, ids, .. } => training::get_rows_back(grad, ids, out),
-        Op::RepeatBack { grad, .. } => training::repeat_back(grad, out, caps),
+        Op::RepeatBack { grad, .. } => {
+            dense_sums().or_else(|_| training::repeat_back(grad, out, caps))
+        }
         Op::CrossEntropyLoss { logits, labels } => {
             training::cross_entropy(None, logits, labels, out, caps)
         }

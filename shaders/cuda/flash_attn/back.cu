@@ -1,7 +1,7 @@
-// The gradients of attention. A warp holds one row in registers, EACH values a lane, and passes the
+// The gradients of attention in f32. A warp holds a row in registers, EACH values a lane, and passes the
 // rows that it meets: a query its keys, for dq; or, if it HOLDS_KEYS, a key its queries, for dk and
 // dv. Each weight is computed anew from `lse`, so nothing of size T × S is stored.
-#include "common.cuh"
+#include "flash_attn/range.cuh"
 
 #define EACH_VALUE(i, column) UNROLL for (u32 i = 0, column = threadIdx.x % 32; i < EACH; i++, column += 32)
 
@@ -35,14 +35,6 @@ struct Pair {
         return {weight, slope * weight * (across_warp(pull, Sum()) - delta)};
     }
 };
-
-DEVICE uint2 range_of(const Params& p, u32 token) {
-    if (!p.ranges.present()) return {0, p.keys};
-    u64 start = p.ranges.integer(token, 0), end = p.ranges.integer(token, 1);
-    if (start <= p.keys && end <= p.keys) return {(u32)start, (u32)end};
-    report_bad_index(p);
-    return {0, 0};
-}
 
 DEVICE void run(const Params& p) {
     await_inputs(p);

@@ -1,15 +1,7 @@
 // One query's attention, by a warp, in f32, for any dtypes and strides.
 #pragma once
 #include "blocks.cuh"
-
-// The keys that a token sees. A bad range is reported, and is empty.
-DEVICE uint2 range_of(const Params& p, u32 token) {
-    if (!p.ranges.present()) return {0, p.keys};
-    u64 first = p.ranges.integer(token, 0), end = p.ranges.integer(token, 1);
-    if (first <= p.keys && end <= p.keys) return {(u32)first, (u32)end};
-    report_bad_index(p);
-    return {0, 0};
-}
+#include "flash_attn/range.cuh"
 
 DEVICE float score_of(const Params& p, float dot) {
     return p.softcap != 0 ? p.softcap * tanhf(dot * p.scale / p.softcap) : dot * p.scale;

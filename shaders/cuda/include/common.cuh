@@ -25,11 +25,6 @@ enum : u32 {
 
 DEVICE float from_bf16(u16 bits) { return __uint_as_float((u32)bits << 16); }
 
-DEVICE u16 to_bf16(float value) {
-    u32 bits = __float_as_uint(value);
-    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
 DEVICE constexpr u32 float_bytes(u32 dtype) { return dtype == F32 ? 4 : 2; }
 
 DEVICE float load(u32 dtype, const char* at) {
@@ -60,7 +55,7 @@ DEVICE void load_eight(u32 dtype, const char* at, float (&values)[8]) {
 
 DEVICE void store_eight(u32 dtype, char* at, const float (&v)[8]) {
     auto pair = [&](int i) {
-        return dtype == F16 ? to_f16_pair(v[i], v[i + 1]) : to_bf16(v[i]) | (u32)to_bf16(v[i + 1]) << 16;
+        return dtype == F16 ? to_f16_pair(v[i], v[i + 1]) : to_bf16_pair(v[i], v[i + 1]);
     };
     if (dtype == F32) {
         *(float4*)at = float4{v[0], v[1], v[2], v[3]};

@@ -36,3 +36,12 @@ DEVICE u32 rank_of(float value) {
 DEVICE u64 sort_key(float value, u32 index, bool descending) {
     return (u64)(descending ? ~rank_of(value) : rank_of(value)) << 32 | index;
 }
+
+// For rounding to f16: the power of two that brings values up to `peak` under 2^14.
+DEVICE float fitting_scale(float peak) {
+    int exponent = __float_as_uint(peak) >> 23 & 255;
+    return __uint_as_float(min(267 - exponent, 227) << 23);
+}
+
+// The reciprocal of a power of two.
+DEVICE float inverse_scale(float scale) { return __uint_as_float(0x7f000000 - __float_as_uint(scale)); }

@@ -206,12 +206,3 @@ template <u32 D> DEVICE void fetch_tile(u32 to, const char* from) {
         }
     }
 }
-
-// x meets the weights as 16-bit floats. This power of two brings values up to `peak` under 2^14.
-DEVICE float fitting_scale(float peak) {
-    int exponent = __float_as_uint(peak) >> 23 & 255;
-    return __uint_as_float(min(267 - exponent, 227) << 23);
-}
-
-// The reciprocal of a power of two.
-DEVICE float inverse_scale(float scale) { return __uint_as_float(0x7f000000 - __float_as_uint(scale)); }

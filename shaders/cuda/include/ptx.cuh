@@ -35,6 +35,25 @@ DEVICE u32 to_f16_pair(float low, float high) {
 #endif
 }
 
+DEVICE u16 to_bf16(float value) {
+    u32 bits = __float_as_uint(value);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+DEVICE u32 to_bf16_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    return to_bf16(low) | (u32)to_bf16(high) << 16;
+#endif
+}
+
+template <bool BRAIN> DEVICE u32 to_pair(float low, float high) {
+    return BRAIN ? to_bf16_pair(low, high) : to_f16_pair(low, high);
+}
+
 DEVICE u32 sub_pairs(u32 a, u32 b) {
     asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
@@ -64,8 +83,24 @@ DEVICE u32 insert_bits(u32 bits, u32 mask, u32 rest) {
     return bits;
 }
 
-DEVICE float quick_exp(float x) {
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+constexpr float LOG2_E = 1.44269504f;
+
+DEVICE float quick_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+DEVICE float quick_exp(float x) { return quick_exp2(x * LOG2_E); }
+
+// A subnormal counts as 0.
+DEVICE float quick_log2(float x) {
+    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// Right to a unit in the last place.
+DEVICE float quick_sqrt(float x) {
+    asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
     return x;
 }
 
@@ -101,6 +136,12 @@ template <bool TRANSPOSED> DEVICE void load_matrices(u32 (&to)[4], const void* r
     if constexpr (TRANSPOSED) LOAD(".trans");
     else LOAD("");
 #undef LOAD
+}
+
+// The transpose of an 8×8 matrix, of which lane 4g + t holds columns 2t and 2t + 1 of row g.
+DEVICE u32 transposed(u32 pair) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
 }
 
 // Starts a copy of 16 bytes to a `shared_address`, or of zeros where the source is not `valid`.

@@ -1,5 +1,6 @@
 // Reads the rows of x for the products on the tensor cores.
 #pragma once
+#include "math.cuh"
 #include "packed.cuh"
 
 // Values `first` to `first` + 7 of a row of `len`, with zeros past its end. With VECTORS, rows are

@@ -31,9 +31,11 @@ DEVICE void run(const Params& p) {
         return apply_gain(p.gain, at, p.k, values, squares);
     };
     float values[8];
-    for (u32 at = own + KEPT * stride; at < p.k; at += stride) peak = fmaxf(peak, read(at, values));
+    const bool reads_twice = !p.brain || p.gain.present();
+    for (u32 at = own + KEPT * stride; reads_twice && at < p.k; at += stride) peak = fmaxf(peak, read(at, values));
 
-    float scale = fitting_scale(across_block(peak, 0.0f, Greatest()));
+    // bf16 has f32's range.
+    float scale = p.brain ? 1 : fitting_scale(across_block(peak, 0.0f, Greatest()));
     float norm = p.gain.present() ? rsqrtf(across_block(squares, 0.0f, Sum()) / p.k + p.eps) : 1;
     if (threadIdx.x == 0) ((float*)p.scales)[place] = norm * inverse_scale(scale);
     auto write = [&](u32 at, float (&values)[8]) {
@@ -41,5 +43,8 @@ DEVICE void run(const Params& p) {
         if (at < p.padded_k) store_scaled(p.brain, line + ((at / 8 ^ place) & 7) * 16, values, scale);
     };
     UNROLL for (int i = 0; i < KEPT; i++) write(own + i * stride, kept[i]);
-    for (u32 at = own + KEPT * stride; at < p.padded_k; at += stride) read(at, values), write(at, values);
+    for (u32 first = own + KEPT * stride; first < p.padded_k; first += KEPT * stride) {
+        UNROLL for (int i = 0; i < KEPT; i++) read(first + i * stride, kept[i]);
+        UNROLL for (int i = 0; i < KEPT; i++) write(first + i * stride, kept[i]);
+    }
 }

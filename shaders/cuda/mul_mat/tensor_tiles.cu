@@ -145,9 +145,9 @@ DEVICE void run(const Params& p) {
     __shared__ float row_scales[TILE_N];
     __shared__ u32 result_rows[TILE_N];
     await_inputs(p);
-    // Neighbouring blocks share their weights; with experts, their rows of x.
-    const u32 n_tile = p.tiles ? blockIdx.x / p.m_tiles : blockIdx.x % p.n_tiles;
-    const u32 m_tile = p.tiles ? blockIdx.x % p.m_tiles : blockIdx.x / p.n_tiles;
+    // Neighbouring blocks share their weights, or else their rows of x.
+    const u32 n_tile = p.shares_x ? blockIdx.x / p.m_tiles : blockIdx.x % p.n_tiles;
+    const u32 m_tile = p.shares_x ? blockIdx.x % p.m_tiles : blockIdx.x / p.n_tiles;
     uint4 tile = {0, n_tile * TILE_N, min(p.n - n_tile * TILE_N, (u32)TILE_N), 0};
     if (p.tiles) tile = ((const uint4*)p.tiles)[n_tile];
     const u32 expert = tile.x, first_row = tile.y, rows = tile.z;
@@ -182,6 +182,10 @@ DEVICE void run(const Params& p) {
     constexpr int BATCH = TILE_N < 32 ? TILE_N / 4 : 8;
     const u32 first_m = 16 * first_band + lane / 4;
     float* out = (float*)p.out + (u64)blockIdx.y * p.n * p.m + first_m;
+    float w_scales[2 * RESULTS];
+    UNROLL for (int j = 0; j < 2 * RESULTS; j++) {
+        w_scales[j] = W_IS_SCALED ? ((const float*)p.w_scales)[min(first_m + 8 * j, p.m - 1)] : 1;
+    }
     UNROLL for (int first = 0; first < TILE_N / 4; first += BATCH) {
         float addends[BATCH][2 * RESULTS];
         UNROLL for (int i = 0; i < BATCH; i++) {
@@ -197,7 +201,7 @@ DEVICE void run(const Params& p) {
             float scale = row_scales[n], *row = out + (u64)result_rows[n] * p.m;
             UNROLL for (int j = 0; j < 2 * RESULTS; j++) {
                 int at = (first + i) / 2 * 4 + j % 2 * 2 + i % 2;
-                float y = sums[j / 2][at] * scale;
+                float y = sums[j / 2][at] * scale * w_scales[j];
                 y = GLU ? glu(GLU, y, sums[BANDS - 1][at] * scale) : y + addends[i][j];
                 if (n < rows && first_m + 8 * j < p.m) row[8 * j] = y;
             }

@@ -1,8 +1,8 @@
 // A product in f32 of plain operands with any strides: out[n][m] = Σ w[m][k]·x[n][k].
 //
-// A block of 16×16 threads takes 64×64 results, 4×4 each, through steps of 16 along K. blockIdx.y is
-// a split of K. OUTER means that the operands' rows run across K. For CONVOLUTION, w is the windows
-// of an image and x is the filters.
+// A block of 256 threads takes TILE_M×TILE_N results, through steps of 16 along K. blockIdx.y is a split
+// of K. OUTER means that the operands' rows run across K, and W_ACROSS or X_ACROSS that an operand's
+// memory does. For CONVOLUTION, w is the windows of an image and x is the filters.
 #include "mul_mat/batches.cuh"
 
 DEVICE float read_w(const Params& p, const char* w, u32 m, u32 k) {
@@ -27,51 +27,81 @@ DEVICE float read_x(const Params& p, const char* x, u32 n, u32 k) {
 #endif
 }
 
+// One operand's share of a step. A thread loads LOADS values of it, next to its neighbours' in memory,
+// and multiplies EACH.
+template <u32 TILE, bool ACROSS> struct Side {
+    static constexpr u32 LOADS = TILE / 16, EACH = TILE == 16 ? 2 : 4, THREADS = TILE / EACH;
+    struct alignas(4 * EACH) Values {
+        float each[EACH];
+    };
+    using Step = Values[16][THREADS + 4 / EACH];
+    float next[LOADS];
+
+    static DEVICE u32 row_of(u32 i) { return ACROSS ? threadIdx.x % TILE : threadIdx.x / 16 + 16 * i; }
+    static DEVICE u32 k_of(u32 i) { return ACROSS ? (threadIdx.x + 256 * i) / TILE : threadIdx.x % 16; }
+    template <class F> DEVICE void fetch(F read) {
+        UNROLL for (u32 i = 0; i < LOADS; i++) next[i] = read(row_of(i), k_of(i));
+    }
+    DEVICE void share(Step& step) const {
+        UNROLL for (u32 i = 0; i < LOADS; i++) ((float*)step[k_of(i)])[row_of(i)] = next[i];
+    }
+};
+
+using WSide = Side<TILE_M, W_ACROSS>;
+using XSide = Side<TILE_N, X_ACROSS>;
+
 DEVICE void run(const Params& p) {
-    __shared__ float4 w_tile[16][17], x_tile[16][17];
+    __shared__ WSide::Step w_step;
+    __shared__ XSide::Step x_step;
     await_inputs(p);
     u64 batch = blockIdx.x;
-    const u32 first_m = peel(batch, (p.m + 63) / 64) * 64, first_n = peel(batch, (p.n + 63) / 64) * 64;
+    const u32 first_m = peel(batch, (p.m + TILE_M - 1) / TILE_M) * TILE_M;
+    const u32 first_n = peel(batch, (p.n + TILE_N - 1) / TILE_N) * TILE_N;
     const u32 begin = blockIdx.y * p.split_len, end = begin + min(p.split_len, p.k - begin);
+    const u32 own_m = threadIdx.x % WSide::THREADS, own_n = threadIdx.x / WSide::THREADS;
     const char *w = p.w.start, *x = p.x.start;
     find_batch(p, batch, w, x);
 
-    // A thread loads four values of each side, next to its neighbours' in memory.
-    auto row_of = [](bool across, int i) { return across ? threadIdx.x % 64 : threadIdx.x / 16 + 16 * i; };
-    auto k_of = [](bool across, int i) { return across ? threadIdx.x / 64 + 4 * i : threadIdx.x % 16; };
-    constexpr bool W_ACROSS = OUTER || CONVOLUTION;
-    float next_w[4], next_x[4], sums[4][4] = {};
-    auto fetch = [&](u32 start) {
-        UNROLL for (int i = 0; i < 4; i++) {
-            u32 m = first_m + row_of(W_ACROSS, i), w_k = start + k_of(W_ACROSS, i);
-            u32 n = first_n + row_of(OUTER, i), x_k = start + k_of(OUTER, i);
-            next_w[i] = m < p.m && w_k < end ? read_w(p, w, m, w_k) : 0;
-            next_x[i] = n < p.n && x_k < end ? read_x(p, x, n, x_k) : 0;
-        }
-    };
+    WSide w_side;
+    XSide x_side;
+    WSide::Values sums[XSide::EACH] = {};
     // The first round only fetches.
     for (u32 start = begin;; start += 16) {
-        fetch(start);
+        w_side.fetch([&](u32 m, u32 k) { return first_m + m < p.m && start + k < end ? read_w(p, w, first_m + m, start + k) : 0; });
+        x_side.fetch([&](u32 n, u32 k) { return first_n + n < p.n && start + k < end ? read_x(p, x, first_n + n, start + k) : 0; });
         if (start > begin) {
             UNROLL for (int k = 0; k < 16; k++) {
-                float4 a = w_tile[k][threadIdx.x % 16], b = x_tile[k][threadIdx.x / 16];
-                float ws[4] = {a.x, a.y, a.z, a.w}, xs[4] = {b.x, b.y, b.z, b.w};
-                UNROLL for (int i = 0; i < 16; i++) sums[i / 4][i % 4] += xs[i / 4] * ws[i % 4];
+                const WSide::Values ws = w_step[k][own_m];
+                const XSide::Values xs = x_step[k][own_n];
+                UNROLL for (u32 i = 0; i < XSide::EACH; i++) {
+                    UNROLL for (u32 j = 0; j < WSide::EACH; j++) sums[i].each[j] += xs.each[i] * ws.each[j];
+                }
             }
         }
         if (start >= end) break;
         __syncthreads();
-        UNROLL for (int i = 0; i < 4; i++) {
-            ((float*)w_tile[k_of(W_ACROSS, i)])[row_of(W_ACROSS, i)] = next_w[i];
-            ((float*)x_tile[k_of(OUTER, i)])[row_of(OUTER, i)] = next_x[i];
-        }
+        w_side.share(w_step), x_side.share(x_step);
         __syncthreads();
     }
-    float* out = (float*)p.out + blockIdx.y * p.len;
-    UNROLL for (int i = 0; i < 16; i++) {
-        u32 n = first_n + threadIdx.x / 16 * 4 + i / 4, m = first_m + threadIdx.x % 16 * 4 + i % 4;
-        if (n >= p.n || m >= p.m) continue;
-        float addend = p.addend.present() ? *(const float*)p.addend.at(batch * p.n + n, 0, m) : 0;
-        out[(batch * p.n + n) * p.m + m] = sums[i / 4][i % 4] + addend;
+
+    // All the addends are loaded before any result is stored.
+    const u32 m = first_m + own_m * WSide::EACH, n = first_n + own_n * XSide::EACH;
+    UNROLL for (u32 i = 0; i < XSide::EACH; i++) {
+        UNROLL for (u32 j = 0; j < WSide::EACH; j++) {
+            if (p.addend.present() && n + i < p.n && m + j < p.m) {
+                sums[i].each[j] += ((const float*)p.addend.at(batch * p.n + n + i))[m + j];
+            }
+        }
+    }
+    UNROLL for (u32 i = 0; i < XSide::EACH; i++) {
+        if (n + i >= p.n || m >= p.m) return;
+        float* out = (float*)p.out + blockIdx.y * p.len + (batch * p.n + n + i) * p.m + m;
+        if (p.m % WSide::EACH == 0) {
+            *(WSide::Values*)out = sums[i];
+            continue;
+        }
+        UNROLL for (u32 j = 0; j < WSide::EACH; j++) {
+            if (m + j < p.m) out[j] = sums[i].each[j];
+        }
     }
 }

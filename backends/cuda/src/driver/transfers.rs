@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 use std::slice;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use opdock_sdk::Result;
 use rayon::prelude::*;
@@ -31,6 +33,43 @@ unsafe fn read_pinned(buffer: &Buffer, offset: usize, out: &mut [u8]) {
     assert!(offset + out.len() <= buffer.len, "a read leaves its buffer");
     // SAFETY: the range is inside the buffer, and the caller vouches that it is at rest.
     copy_quickly(out, unsafe { slice::from_raw_parts(start.as_ptr().add(offset), out.len()) });
+}
+
+/// Reads pinned memory while the device still fills it. Each of the `arrivals` is an event, and the
+/// bytes that are there by then. Sleeping threads take as long to wake as megabytes take to arrive, so
+/// they are woken first, and the caller does not sleep at all.
+///
+/// # Safety
+/// The device does not touch those bytes after their event, and the last event covers all of `out`.
+unsafe fn read_arriving(
+    buffer: &Buffer,
+    offset: usize,
+    out: &mut [u8],
+    arrivals: &[(Event, usize)],
+) -> Result<()> {
+    const PIECE: usize = 64 << 10;
+    const MOST_HELPERS: usize = 15;
+    let (arrived, pieces) = (AtomicUsize::new(0), Mutex::new(out.chunks_mut(PIECE).enumerate()));
+    let drain = || {
+        while let Some((index, piece)) = pieces.lock().ok().and_then(|mut pieces| pieces.next()) {
+            while arrived.load(Ordering::Acquire) < index * PIECE + piece.len() {
+                std::thread::yield_now();
+            }
+            // SAFETY: the piece has arrived, or the device is lost and writes no more.
+            unsafe { read_pinned(buffer, offset + index * PIECE, piece) };
+        }
+    };
+    rayon::in_place_scope(|scope| {
+        for _ in 0..MOST_HELPERS.min(rayon::current_num_threads() - 1) {
+            scope.spawn(|_| drain());
+        }
+        let outcome = arrivals.iter().try_for_each(|(event, bytes)| {
+            event.wait().map(|()| arrived.store(*bytes, Ordering::Release))
+        });
+        arrived.store(usize::MAX, Ordering::Release);
+        drain();
+        outcome
+    })
 }
 
 /// A read in progress.
@@ -104,12 +143,38 @@ impl Transfers {
         for (piece, offset) in out.chunks_mut(STAGING_BYTES).zip((offset..).step_by(STAGING_BYTES))
         {
             let at = self.reserve(stream, piece.len())?;
-            stream.copy((&self.staging, at), (buffer, offset), piece.len())?;
-            stream.wait()?;
-            // SAFETY: the device is idle.
-            unsafe { read_pinned(&self.staging, at, piece) };
+            self.read_through(stream, at, (buffer, offset), piece)?;
         }
         Ok(())
+    }
+
+    /// Reads by way of the staging memory that was reserved `at` an offset.
+    fn read_through(
+        &self,
+        stream: &Stream,
+        at: usize,
+        (buffer, offset): (&Buffer, usize),
+        out: &mut [u8],
+    ) -> Result<()> {
+        /// The bytes of one copy on the bus.
+        const PART: usize = 512 << 10;
+        let copy = |start, end| {
+            stream.copy((&self.staging, at + start), (buffer, offset + start), end - start)
+        };
+        if out.len() <= 2 * PART {
+            copy(0, out.len()).and_then(|()| stream.wait())?;
+            // SAFETY: the device is idle.
+            unsafe { read_pinned(&self.staging, at, out) };
+            return Ok(());
+        }
+        let (computed, mut arrivals) = (stream.mark()?, Vec::new());
+        for start in (0..out.len()).step_by(PART) {
+            let end = out.len().min(start + PART);
+            arrivals.push((copy(start, end).and_then(|()| stream.mark())?, end));
+        }
+        computed.wait()?;
+        // SAFETY: each event follows the one copy into its part.
+        unsafe { read_arriving(&self.staging, at, out, &arrivals) }
     }
 
     pub fn start_read(

@@ -1,38 +1,38 @@
 //! The unary and binary ops, and `add_id`.
 
-use opdock_sdk::{Binary, Refusal, Tensor, Unary};
+use opdock_sdk::{Binary, Node, Op, Refusal, Tensor, Unary};
 
 use super::walk::Walk;
 use crate::launch::{Launch, Params, Selection};
 
-/// `name` is the op's, and also that of its function in elementwise.cu.
-pub fn unary(name: &str, f: Unary, x: &Tensor, out: &Tensor) -> Selection {
-    use Unary::*;
-    let attrs = match f {
-        LeakyRelu { slope } => [slope, 0.0],
-        Clamp { min, max } => [min, max],
-        Scale { scale, bias } => [scale, bias],
-        Abs | Sgn | Neg | Step | Relu | Elu | Tanh | Sigmoid | Silu | Softplus | Exp | Log
-        | Sqr | Sqrt | Sin | Cos | Floor | Ceil | Round | Trunc | Gelu | GeluErf | GeluQuick
-        | Hardsigmoid | Hardswish => [0.0; 2],
-        _ => return Err(Refusal::NoKernel),
-    };
-    map(name, attrs, x, None, out)
-}
-
-pub fn binary(name: &str, f: Binary, a: &Tensor, b: &Tensor, out: &Tensor) -> Selection {
+/// The two attributes of a node whose op has a function, of the same name, in functions.cuh.
+pub fn function_of(node: &Node) -> Result<[f32; 2], Refusal> {
     use Binary::*;
-    match f {
-        Add | Sub | Mul | Div | Maximum | Swiglu | Geglu | Reglu | SiluBack => {
-            map(name, [0.0; 2], a, Some(b), out)
-        }
+    use Unary::*;
+    match node.op()? {
+        Op::Unary { f, .. } => match f {
+            LeakyRelu { slope } => Ok([slope, 0.0]),
+            Clamp { min, max } => Ok([min, max]),
+            Scale { scale, bias } => Ok([scale, bias]),
+            Abs | Sgn | Neg | Step | Relu | Elu | Tanh | Sigmoid | Silu | Softplus | Exp | Log
+            | Sqr | Sqrt | Sin | Cos | Floor | Ceil | Round | Trunc | Gelu | GeluErf
+            | GeluQuick | Hardsigmoid | Hardswish => Ok([0.0; 2]),
+            _ => Err(Refusal::NoKernel),
+        },
+        Op::Binary {
+            f: Add | Sub | Mul | Div | Maximum | Swiglu | Geglu | Reglu | SiluBack,
+            ..
+        } => Ok([0.0; 2]),
         _ => Err(Refusal::NoKernel),
     }
 }
 
-fn map(name: &str, attrs: [f32; 2], a: &Tensor, b: Option<&Tensor>, out: &Tensor) -> Selection {
+pub fn map(node: &Node, a: &Tensor, b: Option<&Tensor>) -> Selection {
     /// Shorter tensors go value by value, through a kernel that serves every dtype.
     const WORTH_VECTORS: usize = 1024;
+    /// The wide steps of a thread. One keeps too few loads in flight, and four too few threads.
+    const STEPS: usize = 2;
+    let (attrs, out) = (function_of(node)?, node.output());
     let operands = [a, b.unwrap_or(a), out];
     let strides = operands.map(|tensor| tensor.broadcast_strides(&out.shape));
     let walk = Walk::new(&out.shape, strides.each_ref().map(|strides| &strides[..]));
@@ -43,7 +43,7 @@ fn map(name: &str, attrs: [f32; 2], a: &Tensor, b: Option<&Tensor>, out: &Tensor
         .widened(8, sizes, operands.map(|tensor| tensor.offset))
         .filter(|_| out.len() >= WORTH_VECTORS);
     let launch = match &wide {
-        Some(wide) => Launch::over("elementwise", wide.steps().div_ceil(2))
+        Some(wide) => Launch::over("elementwise", wide.steps().div_ceil(STEPS))
             .dtype("A_DTYPE", a.dtype)
             .dtype("B_DTYPE", operands[1].dtype),
         None => Launch::over("elementwise", walk.steps())
@@ -52,7 +52,9 @@ fn map(name: &str, attrs: [f32; 2], a: &Tensor, b: Option<&Tensor>, out: &Tensor
     };
     Ok(launch
         .needs_cache()
-        .constant("FUNCTION", format_args!("op_{name}"))
+        .constant("FUNCTION", format_args!("op_{}", node.op))
+        .constant("STEPS", STEPS)
+        .constant("ONE_AXIS", wide.as_ref().is_some_and(Walk::has_one_axis))
         .constant("BINARY", b.is_some())
         .constant("VECTORS", wide.is_some())
         .view("a", a)

@@ -4,6 +4,8 @@
 pub mod convert;
 pub mod elementwise;
 pub mod flash_attn;
+pub mod flash_attn_back;
+pub mod formula;
 pub mod images;
 pub mod movement;
 pub mod mul_mat;

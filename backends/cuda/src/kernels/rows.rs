@@ -28,7 +28,7 @@ impl Operand {
 }
 
 /// `results` is the type that gives the result's strides along the outer axes of `ty`.
-pub fn over_rows(
+fn over_rows(
     function: &str,
     ty: &TensorType,
     [x, other]: [Option<Operand>; 2],
@@ -146,4 +146,17 @@ pub fn gained_candidates(matcher: &Matcher, start: usize) -> Vec<Vec<usize>> {
 pub fn gained(nodes: &[&Node], caps: &Caps) -> Selection {
     let Gained { x, eps, gain } = Gained::of([nodes[0], nodes[1]])?;
     Ok(map("rms_norm", x, Some(gain), eps, nodes[1].output(), caps).into())
+}
+
+pub fn residual_candidates(matcher: &Matcher, start: usize) -> Vec<Vec<usize>> {
+    matcher.chain(start, ["rms_norm_back", "add"]).map(Vec::from).into_iter().collect()
+}
+
+/// An `rms_norm_back`, and the `add` of the gradient that bypassed the norm.
+pub fn with_residual(nodes: &[&Node], caps: &Caps) -> Selection {
+    let Op::RmsNormBack { grad, x, eps } = nodes[0].op()? else { return Err(Refusal::NoKernel) };
+    let (addend, out) = (nodes[1].other_input(nodes[0].output())?, nodes[1].output());
+    require(out.dtype == DType::F32 && addend.ty == out.ty && addend.is_contiguous())?;
+    let launch = map("rms_norm_back", grad, Some(x), eps, out, caps);
+    Ok(launch.constant("ADDS", true).read("addend", addend).into())
 }

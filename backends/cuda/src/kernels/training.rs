@@ -1,10 +1,10 @@
-//! The gradients that are sums, that of attention, the loss, and the optimisers.
+//! The gradients that are sums, the loss, and the optimisers.
 
 use opdock_sdk::{DType, Node, Op, Refusal, Tensor, TensorType};
 
 use super::movement::fill;
-use super::rows::{Operand, over_rows, sums};
-use super::walk::Walk;
+use super::rows::{Operand, sums};
+use super::walk::{Walk, has_aligned_runs};
 use super::{matrix_view, row_view};
 use crate::driver::adapter::Caps;
 use crate::launch::{Fields, Kernel, Launch, Params, Selection, Span};
@@ -25,6 +25,7 @@ pub fn get_rows_back(grad: &Tensor, ids: &Tensor, out: &Tensor) -> Selection {
     let (mut kernel, batch, columns) = (fill(0.0, out)?, ids.outer_shape(), grad.row_len());
     kernel.push(
         Launch::over("get_rows_back", 32 * ids.len() * columns.div_ceil(128))
+            .needs_cache()
             .view("grad", matrix_view(grad))
             .view("ids", row_view(ids))
             .write("table", out)
@@ -33,50 +34,6 @@ pub fn get_rows_back(grad: &Tensor, ids: &Tensor, out: &Tensor) -> Selection {
             .size("table_rows", out.shape[batch.len()])
             .nested("walk", Walk::new(batch, [grad, ids, out].map(|x| &x.strides[..])).fields()),
     );
-    Ok(kernel)
-}
-
-pub fn flash_attn_back(node: &Node) -> Selection {
-    /// A warp holds six rows in its registers.
-    const LONGEST_HEAD: usize = 1024;
-    let Op::FlashAttnBack { grad, q, k, v, lse, delta, mask, ranges, scale, softcap, .. } =
-        node.op()?
-    else {
-        return Err(Refusal::NoKernel);
-    };
-    let longest = q.row_len().max(v.row_len());
-    if longest > LONGEST_HEAD {
-        return Err(Refusal::because(format!("a head may hold at most {LONGEST_HEAD} values")));
-    }
-    let pass = |first: &Tensor, dv: Option<&Tensor>| {
-        Launch::over("flash_attn/back", 32 * first.shape[0] * first.shape[1])
-            .needs_cache()
-            .constant("HOLDS_KEYS", dv.is_some())
-            .constant("EACH", longest.div_ceil(32).next_power_of_two())
-            .view("grad", grad)
-            .view("q", q)
-            .view("k", k)
-            .view("v", v)
-            .view("lse", lse)
-            .view("delta", delta)
-            .view("mask", mask)
-            .view("ranges", ranges)
-            .write("dq_or_dk", first)
-            .write_optional("dv", dv)
-            .uint("heads", q.shape[0])
-            .uint("tokens", q.shape[1])
-            .uint("depth", q.shape[2])
-            .uint("groups", v.shape[0])
-            .uint("keys", v.shape[1])
-            .uint("width", v.shape[2])
-            .float("scale", scale)
-            .float("softcap", softcap)
-    };
-    let mut kernel = Kernel::from_iter([
-        pass(&node.outputs[0], None),
-        pass(&node.outputs[1], Some(&node.outputs[2])),
-    ]);
-    kernel.launches.iter_mut().for_each(|launch| launch.operations = 16 * q.len() * v.shape[1]);
     Ok(kernel)
 }
 
@@ -98,22 +55,35 @@ pub fn cross_entropy(
             .uint("rows", rows)
             .uint("classes", logits.row_len()),
     );
-    let x = Operand::broadcast(logits, &logits.shape);
-    let operands = [Some(x), Some(Operand::new(targets, DType::I32, vec![8, 0]))];
+    let classes = logits.row_len();
+    let threads = classes.div_ceil(16).next_power_of_two().clamp(32, 1024);
+    let launch = Launch::new("cross_entropy", rows, threads)
+        .needs_cache()
+        .dtype("X", logits.dtype)
+        .constant("VECTORS", has_aligned_runs(logits))
+        .constant("GIVES_GRADIENT", grad.is_some())
+        .view("logits", logits)
+        .read("targets", targets)
+        .uint("classes", classes);
     if grad.is_some() {
-        kernel.push(over_rows("cross_entropy_back", logits, operands, 0.0, (out, out), caps));
+        kernel.push(launch.write("out", out));
         return Ok(kernel);
     }
     let ty = TensorType::new(DType::F32, [rows]);
     let losses = kernel.scratch(ty.bytes());
-    kernel.push(over_rows("cross_entropy", logits, operands, 0.0, (&losses, &ty), caps));
+    kernel.push(launch.write("out", &losses));
     kernel.push(sums(&ty, Operand::dense(losses, &ty), out, caps));
     Ok(kernel)
 }
 
 /// `opt_step_sgd` or `opt_step_adamw`.
 pub fn update(node: &Node) -> Selection {
-    let launch = Launch::over("update", node.output().len());
+    /// The parameters of a thread.
+    const EACH: usize = 4;
+    let launch = Launch::over("update", node.output().len().div_ceil(EACH))
+        .needs_cache()
+        .constant("EACH", EACH)
+        .constant("ADAMW", node.outputs.len() > 1);
     let (launch, grad, rate, factor, weight_decay, betas) = match node.op()? {
         Op::OptStepSgd { grad, rate, factor, weight_decay, .. } => (
             launch.view("step", None).float("eps", 0.0),
@@ -137,6 +107,7 @@ pub fn update(node: &Node) -> Selection {
             .float("logarithm", beta.ln() as f32)
     };
     Ok(launch
+        .dtype("GRAD", grad.dtype)
         .view("grad", grad)
         .view("rate", rate)
         .view("factor", factor)

@@ -56,6 +56,10 @@ impl<const N: usize> Walk<N> {
         self.axes.iter().map(|axis| axis.extent).product()
     }
 
+    pub fn has_one_axis(&self) -> bool {
+        self.axes.len() == 1
+    }
+
     /// Each operand's stride along the fastest axis.
     pub fn first_strides(&self) -> [usize; N] {
         self.axes[0].strides

@@ -23,7 +23,9 @@ const SINGLE_NODES: &[&str] = &[
     "cross_entropy_loss f16[3,100] i32[3]",
     "cross_entropy_loss_back f32[1] f32[3,100] i64[3]",
     "cumsum f16[3,100]",
-    "flash_attn_back f32[5,2,64] f32[2,5,64] f16[1,7,64] f16[1,7,64] f32[5,2] f32[5,2] scale=0.5",
+    "flash_attn_back f32[5,2,64] f32[2,5,64] f32[1,7,64] f32[1,7,64] f32[5,2] f32[5,2] scale=0.5",
+    "flash_attn_back f32[5,2,64] f32[2,5,64] bf16[1,7,64] bf16[1,7,64] f32[5,2] f32[5,2] scale=0.5",
+    "flash_attn_back f32[5,2,99] f32[2,5,99] f16[1,7,99] f16[1,7,99] f32[5,2] f32[5,2] f16[5,7] scale=0.5",
     "gated_delta_net f32[4,2,128] f32[4,2,128] f32[4,2,128] f32[4,2] f32[4,2] f32[2,128,128]",
     "get_rows q3_k[9,256] i32[2]",
     "get_rows const:f32[9,256] i32[2]",
@@ -31,9 +33,16 @@ const SINGLE_NODES: &[&str] = &[
     "mul_mat q8_0[64,256] f32[64,256]",
     "opt_step_sgd f32[9] f16[9] f32[1]",
     "out_prod q4_0[40,64] f32[40,64]",
+    "out_prod q4_0[99,64] f16[99,64]",
+    "out_prod const:q4_k[99,256] f32[99,64]",
+    "out_prod bf16[4096,576] f32[4096,192]",
+    "out_prod f32[512,4096] f32[512,8]",
+    "out_prod f32[512,8] f32[512,4096]",
     "pool_2d f32[1,3,8,8] mode=max kernel=2,2 stride=2,2 padding=0,0",
     "pool_2d_back f32[1,3,4,4] f32[1,3,8,8] mode=max kernel=2,2 stride=2,2 padding=0,0",
+    "repeat_back f32[512,64] shape=1,64",
     "silu f16[4096]",
+    "sin f16[4096]",
     "ssm_conv f32[8,7] f32[8,4]",
     "sub bf16[3,5] f32[5]",
     "sum f32[100]",
@@ -45,10 +54,13 @@ fn all_launches(caps: &Caps) -> Vec<Launch> {
         graphs.extend([heads(tokens), feed_forward(tokens), experts(tokens)]);
         graphs.push(attention(tokens, ["f16"; 2], 128));
     }
-    graphs.extend([["q8_0", "q4_1"], ["f32", "bf16"]].map(|dtypes| attention(1, dtypes, 64)));
+    let caches = [["q8_0", "q4_1"], ["f32", "bf16"], ["bf16", "bf16"]];
+    graphs.extend(caches.map(|dtypes| attention(1, dtypes, 64)));
+    graphs.extend(FORMULAS.iter().map(ToString::to_string));
     let weights = DType::ALL.iter().filter(|dtype| !dtype.is_int());
-    graphs.extend(weights.map(|dtype| format!("mul_mat const:{dtype}[4096,2048] f32[4,2048]")));
-    graphs.extend(["f16", "bf16"].map(|w| format!("mul_mat const:{w}[4096,4096] f32[512,4096]")));
+    let products = |dtype| [1, 4, 512].map(|n| format!("mul_mat const:{dtype}[4096,2048] f32[{n},2048]"));
+    graphs.extend(weights.flat_map(products));
+    graphs.push(attention(1, ["f16"; 2], 256));
     let mut all = Vec::from_iter(graphs.iter().flat_map(|graph| launches(graph, caps)));
 
     let mut look_up = parse("get_rows const:q6_k[64,256] i32[2]").remove(0);

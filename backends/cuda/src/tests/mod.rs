@@ -129,6 +129,15 @@ fn experts(tokens: usize) -> String {
     )
 }
 
+/// Chains of a backward pass that are one launch each.
+const FORMULAS: &[&str] = &[
+    "neg f32[64,1536]; silu $0; mul $0 f32[64,1536]; mul $1 $2; silu_back $2 $0",
+    "mul f32[512,576] f32[576]; mul $0 f32[512,576]; repeat_back $1 shape=1,576",
+    "mul f32[512,9,64] f32[512,9,64]; sum_rows $0",
+    "sqr f32[576,576]; sum $0",
+    "rms_norm_back f32[64,576] f32[64,576] eps=1e-5; add f32[64,576] $0",
+];
+
 fn attention(tokens: usize, [k, v]: [&str; 2], len: usize) -> String {
     format!(
         "flash_attn f32[32,{tokens},{len}] {k}[8,4096,{len}] {v}[8,4096,{len}] - i32[{tokens},2] scale=0.1"

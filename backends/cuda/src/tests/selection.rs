@@ -40,10 +40,56 @@ fn f32_and_precise_work_stays_off_the_tensor_cores() {
 }
 
 #[test]
+fn common_heads_reach_the_tensor_cores_on_cards_with_little_shared_memory() {
+    for (architecture, head) in [(75, 64), (75, 128), (86, 256), (120, 256)] {
+        for tokens in [1, 512] {
+            let graph = attention(tokens, ["f16"; 2], head);
+            assert_eq!(files(&graph, &caps(architecture)), "flash_attn/tensor", "{graph}");
+        }
+    }
+}
+
+#[test]
 fn bf16_needs_ampere_for_the_tensor_cores() {
     let graph = "mul_mat const:bf16[256,256] f32[1,256]";
     assert_eq!([75, 80].map(|number| files(graph, &caps(number))), ["dots", "matvec"]);
     assert_eq!(files(graph, &Caps { tensor_cores: false, ..caps(80) }), "dots");
+}
+
+#[test]
+fn chains_of_a_backward_pass_take_one_launch() {
+    for graph in FORMULAS {
+        assert_eq!(launches(graph, &caps(90)).len(), 1, "{graph}");
+    }
+    let column = "neg f32[64,128]; mul $0 f32[64,1]";
+    assert_eq!(files(column, &caps(90)), "elementwise elementwise");
+}
+
+#[test]
+fn gradients_reach_the_tensor_cores_unless_they_are_f32_or_precise() {
+    let attention = |dtype, flag| {
+        format!(
+            "flash_attn_back f32[64,2,64] f32[2,64,64] {dtype}[1,64,64] {dtype}[1,64,64] f32[64,2]
+             f32[64,2] scale=0.1 precise={flag}"
+        )
+    };
+    for (graph, expected) in [
+        (attention("bf16", false), true),
+        (attention("f32", false), false),
+        (attention("f16", true), false),
+        ("out_prod bf16[512,64] f32[512,64]".into(), true),
+        ("out_prod const:q4_0[16,64] f32[16,1]".into(), true),
+        ("out_prod f32[512,64] f16[512,64]".into(), false),
+        ("out_prod const:f16[512,64] f32[512,64] precise=true".into(), false),
+    ] {
+        assert_eq!(files(&graph, &caps(90)).contains("tensor"), expected, "{graph}");
+    }
+}
+
+#[test]
+fn a_large_matrix_is_transposed_a_piece_at_a_time() {
+    let node = &parse("out_prod q6_k[128256,4096] f32[128256,512]")[0];
+    assert!(select(node, &caps(90)).unwrap().scratch_bytes < 192 << 20);
 }
 
 #[test]

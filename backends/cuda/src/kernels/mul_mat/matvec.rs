@@ -57,7 +57,7 @@ pub fn takes(product: &Product, caps: &Caps) -> bool {
     // Each choice of an expert reads its matrix anew, which pays while few are chosen twice.
     let few = match product.ids {
         Some(ids) => ids.len() <= product.w.shape[0].clamp(MOST_COLUMNS, 64),
-        None => product.x.rank() == 2 && columns(product) <= MOST_COLUMNS,
+        None => !product.outer && product.x.rank() == 2 && columns(product) <= MOST_COLUMNS,
     };
     let tile_bytes = Format::of(product.w.dtype).bytes;
     few && Room::find(product, tile_bytes, 2, caps).is_some()

@@ -1,11 +1,13 @@
 //! Matrix products: `mul_mat`, `mul_mat_id`, `out_prod` and `conv_2d`.
 //!
 //! Packed weights go to the tensor cores: `matvec` for a few rows of x, `tensor_tiles` for more.
-//! That one also packs other weights on the way, where it pays. The rest is `plain`, in f32.
-//! `fused` folds neighbouring nodes into these.
+//! That one also packs other weights on the way, where it pays, and `outer` hands it `out_prod`. The
+//! rest is `plain`, in f32. `fused` folds neighbouring nodes into these.
 
 pub mod fused;
 mod matvec;
+mod operands;
+mod outer;
 mod plain;
 mod tensor_tiles;
 
@@ -18,6 +20,7 @@ use super::walk::has_aligned_runs;
 use super::{row_view, stride};
 use crate::driver::adapter::Caps;
 use crate::launch::{Launch, Params, Selection, Span, View, require};
+use crate::pack::Format;
 
 /// An `rms_norm` of x, and its gain, before the products that read it.
 #[derive(Clone, Copy)]
@@ -121,12 +124,37 @@ impl<'a> Product<'a> {
 
     /// Whether all the rows of x are one list that meets one matrix, or the experts.
     fn is_unbatched(&self) -> bool {
-        !self.outer && (self.ids.is_some() || self.w.rank() == 2 && self.x.rank() <= 3)
+        self.ids.is_some() || self.w.rank() == 2 && self.x.rank() <= if self.outer { 2 } else { 3 }
+    }
+
+    /// Whether the memory of x runs across K, as in a weight's gradient.
+    fn x_lies_in_columns(&self) -> bool {
+        self.outer && stride(&self.x, 0) < stride(&self.x, 1)
+    }
+
+    /// Whether a bf16 w becomes f16, with a scale for each column. A weight's gradient sums over many
+    /// tokens and mostly cancels, so it is worth three more bits of x.
+    fn rescales_w(&self) -> bool {
+        self.x_lies_in_columns() && self.w.dtype == DType::BF16 && self.w.layout == 0
+    }
+
+    /// The dtype of the tiles in which w meets the tensor cores. Blocks cannot be transposed.
+    fn tile_dtype(&self) -> DType {
+        match (self.outer, Format::of(self.w.dtype).brain && !self.rescales_w()) {
+            (false, _) => self.w.dtype,
+            (true, false) => DType::F16,
+            (true, true) => DType::BF16,
+        }
     }
 
     /// Adds x for input.cuh, by token, by choice and by column, with the norm if there is one.
     fn with_input(&self, launch: Launch, norm: Option<Norm>) -> Launch {
-        let (x, gain) = (&self.x, norm.map(|norm| norm.gain));
+        let (mut x, gain) = (self.x.clone(), norm.map(|norm| norm.gain));
+        if self.outer {
+            x.ty.shape.swap(0, 1);
+            x.strides.swap(0, 1);
+        }
+        let x = &x;
         let is_wide = x.dtype == DType::F32 && has_aligned_runs(x);
         let strides = match x.rank() {
             2 => [stride(x, 1), 0, stride(x, 0)],
@@ -188,15 +216,15 @@ fn products(norm: Option<Norm>, products: &[Product], caps: &Caps) -> Selection 
         return matvec::select(norm, products, caps);
     }
     require(products.iter().all(|product| !product.epilogue.stores_heads()))?;
+    let takes_tiles = products.iter().all(|product| tensor_tiles::takes(product, caps));
     match products {
-        _ if !keeps_norm && products.iter().all(|product| tensor_tiles::takes(product, caps)) => {
+        [product] if takes_tiles && product.outer && product.epilogue.glu.is_none() => {
+            outer::select(product, caps)
+        }
+        _ if takes_tiles && !keeps_norm && products.iter().all(|product| !product.outer) => {
             tensor_tiles::select(norm, products, caps)
         }
-        [product]
-            if !is_packed(product)
-                && !tensor_tiles::takes(product, caps)
-                && product.epilogue.glu.is_none() =>
-        {
+        [product] if !is_packed(product) && !takes_tiles && product.epilogue.glu.is_none() => {
             plain::select(norm, product, caps)
         }
         _ => Err(Refusal::NoKernel),

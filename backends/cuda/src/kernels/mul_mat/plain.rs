@@ -10,12 +10,12 @@ use crate::kernels::images::{Window, with_window};
 use crate::kernels::{matrix_view, row_view, stride};
 use crate::launch::{Fields, Kernel, Launch, Params, Selection, View, require};
 
-/// The most rows of x, in a batch, for dots.cu.
+/// The most rows of x, in a batch, for dots.cu and mix.cu.
 const FEW_ROWS: usize = 8;
 /// The longest K of mix.cu.
 const SHORT: usize = 16;
-/// The side of a tile of tiled.cu.
-const TILE: usize = 64;
+/// The short side of tiled.cu's narrow tiles, which suit the factors of a low rank.
+const NARROW: usize = 16;
 
 /// An axis of the result's batches: `ratio` of them share a matrix of w.
 fn batch_axis(extent: usize, ratio: usize, [w_stride, x_stride]: [usize; 2]) -> Fields {
@@ -95,7 +95,12 @@ fn tiled(
     caps: &Caps,
     operands: impl FnOnce(Launch) -> Launch,
 ) -> Kernel {
-    let blocks = out.len() / (m * n) * m.div_ceil(TILE) * n.div_ceil(TILE);
+    let [tile_m, tile_n] = match (m, n) {
+        (65.., ..=NARROW) => [128, NARROW],
+        (..=NARROW, 65..) => [NARROW, 128],
+        _ => [64, 64],
+    };
+    let blocks = out.len() / (m * n) * m.div_ceil(tile_m) * n.div_ceil(tile_n);
     let split_len =
         k.div_ceil((2 * caps.cores / blocks).clamp(1, 64)).max(128).next_multiple_of(16);
     let splits = k.div_ceil(split_len).max(1);
@@ -103,6 +108,8 @@ fn tiled(
         .times(splits)
         .needs_cache()
         .constant("BOUNDS", 256)
+        .constant("TILE_M", tile_m)
+        .constant("TILE_N", tile_n)
         .uint("split_len", split_len)
         .size("len", out.len());
     if splits == 1 {
@@ -123,7 +130,7 @@ pub fn select(norm: Option<Norm>, product: &Product, caps: &Caps) -> Selection {
         return Ok(dots(norm, product).into());
     }
     require(norm.is_none())?;
-    if *outer && is_f32 && k <= SHORT {
+    if *outer && is_f32 && k <= SHORT && n <= FEW_ROWS {
         let launch = with_operands(Launch::over("mul_mat/mix", out.len()), product);
         return Ok(launch
             .view("addend", epilogue.addend.clone())
@@ -131,11 +138,14 @@ pub fn select(norm: Option<Norm>, product: &Product, caps: &Caps) -> Selection {
             .size("len", out.len())
             .into());
     }
+    let runs_across = |side: &Tensor| *outer == (stride(side, 0) <= stride(side, 1));
     Ok(tiled([product.m(), n, k], epilogue.addend.clone(), out, caps, |launch| {
         with_operands(launch, product)
             .dtype("W", w.dtype)
             .constant("X_IS_F32", is_f32)
             .constant("OUTER", outer)
+            .constant("W_ACROSS", runs_across(w))
+            .constant("X_ACROSS", runs_across(x))
             .constant("CONVOLUTION", false)
     }))
 }
@@ -157,6 +167,8 @@ pub fn conv_2d(
         )
         .dtype("W", images.dtype)
         .constant("OUTER", false)
+        .constant("W_ACROSS", true)
+        .constant("X_ACROSS", false)
         .constant("CONVOLUTION", true)
         .view("w", images)
         .view("x", filters)

@@ -3,10 +3,10 @@
 
 use opdock_sdk::Tensor;
 
+use super::operands::{ColumnScales, Staged, packed};
 use super::{Norm, Product, sum_splits};
 use crate::driver::adapter::Caps;
-use crate::kernels::stride;
-use crate::launch::{Kernel, Launch, Params, Selection, Span, View, require};
+use crate::launch::{Kernel, Launch, Params, Selection, Span, require};
 use crate::pack::{self, BAND_ROWS, Format, STEP};
 
 /// sort_experts.cu has two words of shared memory for each.
@@ -41,7 +41,7 @@ impl Tiling {
     /// About how many clocks the products take, in whole waves of blocks.
     fn clocks(&self, products: &[Product], caps: &Caps) -> usize {
         let (first, Self { bands, n, splits }) = (&products[0], *self);
-        let (format, rows) = (Format::of(first.w.dtype), first.result_rows());
+        let (format, rows) = (Format::of(first.tile_dtype()), first.result_rows());
         let n_tiles = if first.ids.is_some() {
             first.w.shape[0].min(rows).max(rows / n)
         } else {
@@ -114,23 +114,9 @@ fn sort(
     Sorted { places, choices, tiles, tile_count }
 }
 
-/// Where the weights lie once they are packed.
-fn packed(kernel: &mut Kernel, w: &Tensor) -> Span {
-    if w.layout != 0 {
-        return w.into();
-    }
-    let target = kernel.scratch(pack::packed_bytes(w));
-    kernel.push(pack::launch(
-        w,
-        View::from(w).with_strides(&[2, 1, 0].map(|back| stride(w, back))),
-        target.clone(),
-    ));
-    target
-}
-
 /// The launch of one product, without its operands.
 fn multiply(product: &Product, tiling: Tiling, n_tiles: usize, caps: &Caps) -> Launch {
-    let (format, m_tiles) = (Format::of(product.w.dtype), tiling.m_tiles(product));
+    let (format, m_tiles) = (Format::of(product.tile_dtype()), tiling.m_tiles(product));
     let band_tiles = product.k().div_ceil(format.len);
     let split_tiles = band_tiles.div_ceil(tiling.splits);
     let (w_stages, x_stages) = if caps.wgmma { (4 / tiling.bands, 5) } else { (0, 3) };
@@ -142,7 +128,7 @@ fn multiply(product: &Product, tiling: Tiling, n_tiles: usize, caps: &Caps) -> L
         .times(band_tiles.div_ceil(split_tiles))
         .shared(shared)
         .constant("BOUNDS", "256, 1")
-        .dtype("W", product.w.dtype)
+        .dtype("W", product.tile_dtype())
         .constant("WGMMA", caps.wgmma)
         .constant("BANDS", tiling.bands)
         .constant("TILE_N", tiling.n)
@@ -155,6 +141,8 @@ fn multiply(product: &Product, tiling: Tiling, n_tiles: usize, caps: &Caps) -> L
         .uint("m_tiles", m_tiles)
         .uint("n_tiles", n_tiles)
         .uint("split_tiles", split_tiles)
+        // The larger side should come from memory only once.
+        .uint("shares_x", product.ids.is_some() || product.result_rows() > product.m())
         // The tensor cores do far more of these in a clock than the other units.
         .operations(product.out.len().saturating_mul(product.k()) / 16)
 }
@@ -167,33 +155,23 @@ pub fn select(norm: Option<Norm>, products: &[Product], caps: &Caps) -> Selectio
         (Format::of(other.w.dtype).brain, experts(other)) == (brain, experts(first))
     }))?;
     let (mut kernel, tiling) = (Kernel::default(), Tiling::best(products, caps));
+    let scales = ColumnScales::find(&mut kernel, first, caps);
     let weights = Vec::from_iter(products.iter().map(|product| {
         (
-            packed(&mut kernel, product.w),
-            product.epilogue.glu.map(|(_, up)| packed(&mut kernel, up)),
+            packed(&mut kernel, product, product.w, scales.w.as_ref()),
+            product.epilogue.glu.map(|(_, up)| packed(&mut kernel, product, up, None)),
         )
     }));
 
     // Each expert's rows start at a multiple of 8.
     let rows = (count + 7 * experts(first).unwrap_or(0)).next_multiple_of(8);
     let sorted = first.ids.map(|ids| sort(&mut kernel, first, ids, rows, tiling.n));
-    let padded_k =
-        products.iter().map(|product| first.k().next_multiple_of(Format::of(product.w.dtype).len));
+    let padded_k = products
+        .iter()
+        .map(|product| first.k().next_multiple_of(Format::of(product.tile_dtype()).len));
     let padded_k = padded_k.max().unwrap_or(0);
-    let (x, scales) = (kernel.scratch(2 * rows * padded_k), kernel.scratch(4 * rows));
-    let threads = padded_k.div_ceil(32).next_power_of_two().clamp(32, 512);
-    kernel.push(
-        first
-            .with_input(Launch::new("mul_mat/stage_input", count, threads), norm)
-            .constant("BOUNDS", 512)
-            .constant("KEPT", 4)
-            .read_optional("places", sorted.as_ref().map(|sorted| &sorted.places))
-            .write("out", &x)
-            .write("scales", &scales)
-            .uint("rows", rows)
-            .uint("padded_k", padded_k)
-            .uint("brain", brain),
-    );
+    let x = Staged::reserve(&mut kernel, rows, padded_k, scales.x);
+    x.fill(&mut kernel, first, norm, sorted.as_ref().map(|sorted| &sorted.places));
 
     let n_tiles = sorted.as_ref().map_or(count.div_ceil(tiling.n), |sorted| sorted.tile_count);
     let mut sums = Vec::new();
@@ -214,9 +192,11 @@ pub fn select(norm: Option<Norm>, products: &[Product], caps: &Caps) -> Selectio
         kernel.push(
             launch
                 .read("w", w)
+                .constant("W_IS_SCALED", scales.w.is_some())
+                .read_optional("w_scales", scales.w.as_ref())
                 .read_optional("up", up)
-                .read("x", &x)
-                .read("scales", &scales)
+                .read("x", &x.values)
+                .read("scales", &x.scales)
                 .read_optional("tiles", sorted.as_ref().map(|sorted| &sorted.tiles))
                 .read_optional("choices", sorted.as_ref().map(|sorted| &sorted.choices))
                 .view("addend", addend)
