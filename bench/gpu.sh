@@ -4,12 +4,13 @@
 #   gpu.sh [PART...]      all of them by default
 #
 #   check     every conformance case
-#   tiers     the cases of products and attention, in Vulkan's other two tiers
+#   tiers     every case again, in Vulkan's other two tiers
 #   large     tensors past 4 GiB (17 GiB of memory)
 #   logits    a real model's logits against the CPU's
 #   models    prefill and decode of four synthetic models (40 GB of disk)
 #   depth     decode with 8,192 tokens in the cache
 #   unary     f16 unary ops over 1 GiB
+#   train     every weight of llama-135m on 8 × 512 tokens, and LoRA over 8b within 10 GiB
 #
 #   OPDOCK    the command [target/release/opdock]
 #   DEVICE    [vulkan]
@@ -27,6 +28,7 @@ models=${MODELS:-$HOME/.cache/opdock-peers/gpu}
 read -ra flags <<<"--device $device ${FLAGS:-}"
 declare -A recipes=(
   [1b]="llama-1b q4_k_m" [8b]="llama-8b q4_k_m" [8bf16]="llama-8b f16" [moe]="moe-30b q4_k_m"
+  [135m]="llama-135m f16"
 )
 status=0
 
@@ -34,7 +36,7 @@ opdock() { "$program" "$@" "${flags[@]}" || status=1; }
 # Most of a first run is the driver's compiler, so every core gets a worker.
 check() { opdock check --jobs "$(nproc)" "$@"; }
 
-bench() {
+synthesise() {
   local file=$models/$1.gguf shape mix
   read -r shape mix <<<"${recipes[$1]}"
   if [ ! -e "$file" ]; then
@@ -42,7 +44,19 @@ bench() {
     python3 "$here/synth_gguf.py" "$shape" "$mix" "$file.part" && mv "$file.part" "$file"
   fi
   echo "$shape $mix ${*:2}"
-  opdock bench -m "$file" "${@:2}"
+}
+
+bench() { synthesise "$@" && opdock bench -m "$models/$1.gguf" "${@:2}"; }
+
+# Ten steps on seeded tokens. The first is the warm-up.
+train() {
+  synthesise "$@"
+  python3 -c 'import json, random
+random.seed(1)
+for _ in range(80): print(json.dumps({"tokens": random.choices(range(2000), k=513)}))' >"$models/data.jsonl"
+  opdock train -m "$models/$1.gguf" --data "$models/data.jsonl" -o "$models/trained" --overwrite \
+    --seq 512 --steps 10 "${@:2}"
+  rm -rf "$models/trained"
 }
 
 unary() {
@@ -56,7 +70,7 @@ print(f"{op:11} {2**31 / seconds / 1e12:.2f} TB/s in and out")
 PYTHON
 }
 
-[ $# -gt 0 ] || set -- check tiers large logits models depth unary
+[ $# -gt 0 ] || set -- check tiers large logits models depth unary train
 for part; do
   echo "== $part (at $SECONDS s)"
   case $part in
@@ -65,7 +79,7 @@ for part; do
       for tier in coopmat=off coopmat2=on; do
         [[ $device == vulkan* ]] || break
         echo "$tier"
-        check --op mul_mat,mul_mat_id,out_prod,flash_attn --option "vulkan.$tier"
+        check --option "vulkan.$tier"
       done
       ;;
     large) opdock check --large --case large --jobs 1 ;;
@@ -76,6 +90,10 @@ for part; do
     models) for model in 1b 8b 8bf16 moe; do bench $model; done ;;
     depth) bench 8b -p 0 --depth 8192 ;;
     unary) for op in ${UNARY:-neg silu gelu gelu_erf tanh exp log sin}; do unary "$op"; done ;;
+    train)
+      train 135m --lora-rank 0 --batch 8
+      train 8b --batch 1 --memory-limit "$device=10GiB"
+      ;;
     *) sed -n '2,/^set /s/^# \?//p' "$0" && exit 2 ;;
   esac
 done

@@ -6,17 +6,17 @@ DEVICE void run(const Params& p) {
     const u32 lane = threadIdx.x % 32, width = p.rope.width, dims = p.rope.dims;
     u64 token = thread_number() / 32;
     const u32 first = peel(token, (p.heads + HEADS - 1) / HEADS) * HEADS;
-    // Two pairs a lane cover most heads, and are ready before x is.
+    // PAIRS pairs a lane cover most heads, and are ready before x is.
     const bool starts_early = is_settled(p.rope.positions, p.rope.factors, p.gain, p.rows);
     if (!starts_early || token >= p.tokens) await_inputs(p);
     if (token >= p.tokens) return;
     const i64 row = p.rows.present() ? p.rows.integer(token) : token;
 
     float norms[HEADS];
-    for (u32 start = 0; 2 * start < width; start += 64) {
-        uint2 places[2];
-        float2 turns[2], gains[2], values[HEADS][2];
-        UNROLL for (int i = 0; i < 2; i++) {
+    for (u32 start = 0; 2 * start < width; start += 32 * PAIRS) {
+        uint2 places[PAIRS];
+        float2 turns[PAIRS], gains[PAIRS], values[HEADS][PAIRS];
+        UNROLL for (int i = 0; i < PAIRS; i++) {
             u32 pair = start + 32 * i + lane;
             bool turned = 2 * pair < dims;
             places[i] = turned && p.halves ? uint2{pair, pair + dims / 2} : uint2{2 * pair, 2 * pair + 1};
@@ -31,15 +31,15 @@ DEVICE void run(const Params& p) {
         auto x = [&](u32 head, u32 at) {
             return at < width ? load(X, p.x.at(token, min(first + head, p.heads - 1), at)) : 0;
         };
-        UNROLL for (int i = 0; i < 2 * HEADS; i++) {
-            values[i / 2][i % 2] = {x(i / 2, places[i % 2].x), x(i / 2, places[i % 2].y)};
+        UNROLL for (int i = 0; i < PAIRS * HEADS; i++) {
+            values[i / PAIRS][i % PAIRS] = {x(i / PAIRS, places[i % PAIRS].x), x(i / PAIRS, places[i % PAIRS].y)};
         }
         UNROLL for (int head = 0; head < HEADS; head++) {
             if (start == 0) norms[head] = 1;
             if (start == 0 && p.gain.present()) {
-                float2 a = values[head][0], b = values[head][1];
-                float squares = a.x * a.x + a.y * a.y + b.x * b.x + b.y * b.y;
-                if (width > 128) {
+                float squares = 0;
+                UNROLL for (float2 pair : values[head]) squares += pair.x * pair.x + pair.y * pair.y;
+                if (width > 64 * PAIRS) {
                     squares = 0;
                     for (u32 at = lane; at < width; at += 32) squares += x(head, at) * x(head, at);
                 }
@@ -47,7 +47,7 @@ DEVICE void run(const Params& p) {
             }
             if (first + head >= p.heads) continue;
             char* out = p.out + (row * p.heads + first + head) * width * float_bytes(OUT);
-            UNROLL for (int i = 0; i < 2; i++) {
+            UNROLL for (int i = 0; i < PAIRS; i++) {
                 float a = values[head][i].x * norms[head] * gains[i].x;
                 float b = values[head][i].y * norms[head] * gains[i].y;
                 float2 t = turns[i], y = {a, b};

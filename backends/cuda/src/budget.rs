@@ -9,7 +9,7 @@ use opdock_sdk::{Heap, Result};
 use crate::driver::adapter::Adapter;
 
 pub fn heap(adapter: &Adapter) -> Result<Heap> {
-    let (free, size) = adapter.context.free_and_total()?;
+    let (free, size) = adapter.context()?.free_and_total()?;
     let reported = Heap { size, free, is_host_ram: adapter.is_integrated };
     let meminfo = adapter.is_integrated.then(|| std::fs::read_to_string("/proc/meminfo").ok());
     Ok(with_reclaimable(reported, &meminfo.flatten().unwrap_or_default()))

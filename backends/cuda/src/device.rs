@@ -36,12 +36,13 @@ pub struct CudaDevice {
 
 impl CudaDevice {
     pub fn open(adapter: &Adapter, nvrtc: &Arc<Nvrtc>, settings: Settings) -> Result<Self> {
-        adapter.context.enter()?;
-        let (stream, caps) = (Stream::new(&adapter.context)?, Caps::new(adapter, &settings));
+        let context = adapter.context()?;
+        context.enter()?;
+        let (stream, caps) = (Stream::new(&context)?, Caps::new(adapter, &settings));
         let compiler = Compiler::new(nvrtc, caps.architecture, settings.cache_dir.clone());
         Ok(Self {
             transfers: Transfers::new(&stream)?,
-            functions: Functions::new(compiler, &adapter.context, &caps),
+            functions: Functions::new(compiler, &context, &caps),
             stream,
             error_words: Vec::new(),
             unpacked: None,

@@ -51,7 +51,7 @@ struct Machine {
 impl Machine {
     fn find(settings: &Settings) -> Result<Self> {
         let driver = driver::start()?;
-        let nvrtc = Arc::new(Nvrtc::load(settings.nvrtc.as_deref())?);
+        let nvrtc = Arc::new(Nvrtc::load(settings.nvrtc.as_deref(), driver)?);
         let (mut adapters, mut reasons) = (Vec::new(), Vec::new());
         for adapter in Adapter::list(driver, &nvrtc)? {
             match adapter {

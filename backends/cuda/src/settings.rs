@@ -27,6 +27,10 @@ pub const OPTIONS: &[OptionInfo] = &[
         name: "host_import",
         help: "on (default) or off: use the host's memory in place where the driver can",
     },
+    OptionInfo {
+        name: "shared_memory",
+        help: "the most KiB of shared memory in a block, from 64: tests the kernels of smaller cards",
+    },
     OptionInfo { name: "cache_dir", help: "the folder for compiled kernels; the host sets it" },
 ];
 
@@ -40,6 +44,7 @@ pub struct Settings {
     pub graphs: bool,
     pub fusion: bool,
     pub host_import: bool,
+    pub shared_bytes: usize,
     pub cache_dir: Option<PathBuf>,
 }
 
@@ -53,6 +58,11 @@ impl Settings {
             graphs: options.switch("graphs", true)?,
             fusion: options.switch("fusion", true)?,
             host_import: options.switch("host_import", true)?,
+            shared_bytes: options
+                .parse("shared_memory")?
+                .unwrap_or(1usize << 20)
+                .clamp(64, 1 << 20)
+                << 10,
             cache_dir: options.text("cache_dir").map(PathBuf::from),
         })
     }

@@ -9,7 +9,7 @@ use crate::adapter::Adapter;
 use crate::arch::Architecture;
 use crate::config::Config;
 use crate::context::{Context, ContextOptions};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::files::Checkpoint;
 use crate::net::{Bucket, Cache, Net};
 use crate::weights::{Name, Weights};
@@ -26,6 +26,12 @@ pub struct Model {
 impl Model {
     /// Recognises the checkpoint's architecture, and reads its settings.
     pub fn new(checkpoint: Checkpoint) -> Result<Self> {
+        if let Some((name, kind)) = checkpoint.foreign_tensors().first_key_value() {
+            let cause = format!(
+                "tensor {name:.80} has the {kind}, which opdock does not support; use a file such as q4_k_m or q8_0"
+            );
+            return Err(Error::file(checkpoint.path(), cause));
+        }
         let architecture = Architecture::of(&checkpoint)?;
         let config = Config::read(&checkpoint, architecture)?;
         Ok(Self { checkpoint: Arc::new(checkpoint), architecture, adapter: Arc::default(), config })

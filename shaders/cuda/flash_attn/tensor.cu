@@ -1,6 +1,6 @@
 // Attention on the tensor cores, for heads of up to LEN values. The rows of a block are queries that
 // share a key head: token by token, and in each token head by head. Tiles of KEYS keys pass through
-// a ring of STAGES in shared memory, as f16.
+// a ring of STAGES in shared memory, as f16 or AS_BF16.
 //
 //     many queries: 64 rows                   FEW queries: 16 rows
 //     warp 0 [ all the tile's keys ]          [ warp 0 | warp 1 | warp 2 | warp 3 ]
@@ -42,7 +42,7 @@ DEVICE void fetch(char* tile, const View& view, u32 dtype, u32 len, u32 group, u
             bool valid = first + own + key < end && at + i < len;
             return valid ? value_in_row(dtype, row + key * view.strides[1], view.strides[2], at + i) : 0;
         };
-        DECODING_LOOP for (u32 i = 0; i < 8; i++) ((u16*)(to + key * PITCH))[i] = to_f16(value(i));
+        DECODING_LOOP for (u32 i = 0; i < 8; i++) store(AS_BF16 ? BF16 : F16, to + key * PITCH + 2 * i, value(i));
     }
 }
 
@@ -101,13 +101,14 @@ DEVICE void run(const Params& p) {
     }
     _Pragma("unroll 1") for (u32 tile = 0; tile + 1 < STAGES; tile++) fetch_tile(tile);
     u32 q[LEN / 4];
-    UNROLL for (u32 i = 0; i < LEN / 4; i++) q[i] = to_f16_pair(pairs[i].x, pairs[i].y);
+    UNROLL for (u32 i = 0; i < LEN / 4; i++) q[i] = to_pair<AS_BF16>(pairs[i].x, pairs[i].y);
 
     float top[2] = {-INF, -INF}, total[2] = {}, sums[LEN / 2] = {};
     for (u32 tile = 0; begin + tile * KEYS < end; tile++) {
-        await_copies<STAGES - 2>();
+        await_copies<(STAGES > 1 ? STAGES - 2 : 0)>();
         __syncthreads();
         fetch_tile(tile + STAGES - 1);
+        if (STAGES == 1) await_copies<0>(), __syncthreads();
         const u32 skipped = FEW ? warp * OWN_KEYS : 0, first_key = begin + tile * KEYS + skipped;
         const char* k = ring + tile % STAGES * 2 * TILE_BYTES + skipped * PITCH;
         float scores[OWN_KEYS / 2] = {};
@@ -115,8 +116,8 @@ DEVICE void run(const Params& p) {
             UNROLL for (u32 key = 0; key < OWN_KEYS; key += 8) {
                 u32 b[4];
                 load_matrices<false>(b, k + (key + lane % 8) * PITCH + 2 * at + lane / 8 * 16);
-                mma<false>(scores + key / 2, q + at / 4, b[0], b[1]);
-                mma<false>(scores + key / 2, q + at / 4 + 4, b[2], b[3]);
+                mma<AS_BF16>(scores + key / 2, q + at / 4, b[0], b[1]);
+                mma<AS_BF16>(scores + key / 2, q + at / 4 + 4, b[2], b[3]);
             }
         }
         float new_top[2] = {top[0], top[1]};
@@ -143,13 +144,13 @@ DEVICE void run(const Params& p) {
                 float a = quick_exp(scores[key / 2 + 2 * i] - base[i % 2]);
                 float b = quick_exp(scores[key / 2 + 2 * i + 1] - base[i % 2]);
                 total[i % 2] += a + b;
-                weights[i] = to_f16_pair(a, b);
+                weights[i] = to_pair<AS_BF16>(a, b);
             }
             UNROLL for (u32 at = 0; at < LEN; at += 16) {
                 u32 b[4];
                 load_matrices<true>(b, k + TILE_BYTES + (key + lane % 16) * PITCH + 2 * at + lane / 16 * 16);
-                mma<false>(sums + at / 2, weights, b[0], b[1]);
-                mma<false>(sums + at / 2 + 4, weights, b[2], b[3]);
+                mma<AS_BF16>(sums + at / 2, weights, b[0], b[1]);
+                mma<AS_BF16>(sums + at / 2 + 4, weights, b[2], b[3]);
             }
         }
     }

@@ -152,6 +152,11 @@ fn a_gguf_that_cannot_run_says_why() {
     ] {
         bytes_refused(&model.bytes(), cause);
     }
+    let folder = tempfile::tempdir().unwrap();
+    let foreign = with_output(16, &[259, 64]).write(&folder, "foreign.gguf");
+    let found = opdock("inspect --device cpu").flag("-m", foreign).json();
+    assert_eq!(found["metadata"]["general.architecture"], "llama");
+    assert!(found["types"].to_string().contains("iq2_xxs") && found["devices"][0]["runs"] == false);
 }
 
 #[test]

@@ -101,6 +101,8 @@ fn every_architecture_trains_the_loss_that_inference_then_gives() {
 
         let whole = job.losses("--steps 6 --lr 0.01 --lora-rank 0");
         assert!(whole[5] < 0.8 * whole[0], "{model}: {whole:?}");
+        let saved = Job { model: job.path("out"), ..Job::new("") }.loss_of(&tokens, None);
+        assert_near(&[loss(&job.steps("--resume --steps 7")[0])], &[saved], 1e-3);
     }
 }
 
@@ -173,12 +175,19 @@ fn divergence_stops_the_run_and_keeps_the_checkpoint() {
         "{failed:?}"
     );
     assert!(std::fs::read(job.path("out").join(CHECKPOINT)).unwrap() == good);
+
+    let flags =
+        "--overwrite --steps 50 --lora-rank 0 --optimiser sgd --clip 0 --lr 1e3 --save-every 1";
+    assert!(job.train(flags).run().stderr.contains("not finite"));
+    assert!(!job.steps("--resume --lr 0").is_empty());
 }
 
 #[test]
 fn earlier_work_is_neither_replaced_nor_mixed_up() {
     let job = Job::new("llama3");
-    job.steps("--steps 1");
+    job.steps("--steps 3");
+    job.train("--overwrite --steps 9 --optimiser sgd --clip 0 --lr 1e38").run();
+    assert_eq!(job.steps("--resume --steps 1 --lr 0.01").len(), 1, "the replaced run is gone");
     job.train("").fails_with(&["--resume or --overwrite"]);
     job.train("--resume --seed 1").fails_with(&[CHECKPOINT, "--seed"]);
     job.train("--resume --lora-rank 4").fails_with(&["--lora-rank"]);
@@ -209,6 +218,7 @@ fn data_is_read_as_people_save_it_and_a_bad_line_is_named() {
         format!("{a}\n{b}\n").into_bytes(),
         format!("\u{feff}{a}\r\n\r\n\u{feff}{b}").into_bytes(),
         format!("{}\r{b}", a.replace(", ", ",\n  ")).into_bytes(),
+        format!(r#"{a} {{"input_ids": [0, 5, 6, 7, 9], "attention_mask": [0, 1, 1, 1, 1], "labels": [-100, 5, 6, 7, -100]}}"#).into_bytes(),
         format!("[\n{a},\n{b}\n]").into_bytes(),
         wide(&format!("\u{feff}{a}\r\n{b}\r\n")),
     ];
@@ -224,6 +234,8 @@ fn data_is_read_as_people_save_it_and_a_bad_line_is_named() {
         (br#"{"tokens": [1, 5000]}"#, "outside the vocabulary"),
         (br#"{"prompt": "hello"}"#, "\"text\", \"tokens\" or \"messages\""),
         (br#"{"messages": [{"role": "user"}]}"#, "message 1 has no text"),
+        (br#"{"messages": [{"role": "asistant", "content": "a"}]}"#, "unknown role"),
+        (br#"{"tokens": [1, 2], "labels": [2, 3]}"#, "label 1 must be its token"),
         (b"{\"text\": \"caf\xe9\"}", "not UTF-8"),
     ] {
         job.write([a.as_bytes(), b"", line, b.as_bytes()].join(&b'\n'));
@@ -235,8 +247,8 @@ fn data_is_read_as_people_save_it_and_a_bad_line_is_named() {
 
 #[test]
 fn only_the_assistants_turns_and_their_end_tokens_are_scored() {
-    let template =
-        "{% for m in messages %}{{ m.role }}:{{ m.content | trim }}<|im_end|>\n{% endfor %}";
+    let template = "{% for m in messages %}{{ m.role }}:{{ m.content | trim }}<|im_end|>\n{% endfor %}\
+         {% if add_generation_prompt %}assistant:{% endif %}";
     let model = Gguf::tiny_llama()
         .with_special_tokens(&["<|im_end|>"])
         .with("tokenizer.chat_template", template);
@@ -246,6 +258,20 @@ fn only_the_assistants_turns_and_their_end_tokens_are_scored() {
     job.write(json!({ "messages": turns.map(|(role, content)| json!({ "role": role, "content": content })) }).to_string());
     let notes = job.train("--steps 1").succeeds().stderr;
     assert!(notes.contains("with 6 scored tokens"), "{notes}");
+
+    let thinking = "{% for m in messages %}{{ m.role }}:{% if m.role == 'assistant' %}[{{ m.reasoning_content }}]\
+                    {% endif %}{{ m.content }}<|im_end|>{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}";
+    job.model = model.with("tokenizer.chat_template", thinking).write(&job.folder, "think.gguf");
+    let (user, skipped) = (
+        json!({ "role": "user", "content": "x" }),
+        json!({ "role": "assistant", "content": "no", "weight": 0 }),
+    );
+    job.write(json!({ "messages": [user, skipped, user, { "role": "assistant", "content": "z", "reasoning_content": "hm" }] }).to_string());
+    let notes = job.train("--overwrite --steps 1").succeeds().stderr;
+    assert!(
+        notes.contains("with 6 scored tokens") && notes.contains("records (1) are cut"),
+        "{notes}"
+    );
     job.write("plain\r\ntext");
     let notes = job.train("--overwrite").succeeds().stderr;
     assert!(notes.contains("with 9 scored tokens"), "{notes}");

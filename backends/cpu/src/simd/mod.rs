@@ -305,16 +305,24 @@ pub fn prefetch(address: *const u8) {
     let _ = address;
 }
 
-/// On x86, like [`prefetch`] but all the way to the first-level cache.
+/// [`prefetch`] for the line `FAR` bytes on. On x86, it also brings the line `NEAR` bytes on into the
+/// first-level cache.
 #[inline(always)]
-pub fn prefetch_near(address: *const u8) {
-    let address = address.addr();
+pub fn prefetch_twice<const FAR: usize, const NEAR: usize>(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults and changes no state.
     unsafe {
-        std::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nostack, nomem, preserves_flags));
+        std::arch::asm!(
+            "prefetcht1 [{at} + {far}]",
+            "prefetcht0 [{at} + {near}]",
+            at = in(reg) address.addr(),
+            far = const FAR,
+            near = const NEAR,
+            options(nostack, nomem, preserves_flags),
+        );
     }
-    let _ = address;
+    #[cfg(not(target_arch = "x86_64"))]
+    prefetch(address.wrapping_add(FAR));
 }
 
 /// Asks for the lines of `place`, which is about to be written.
@@ -339,6 +347,18 @@ pub fn prefetch_range(addresses: std::ops::Range<usize>) {
     while address < addresses.end {
         prefetch(std::ptr::without_provenance(address));
         address += 4 * LANES;
+    }
+}
+
+/// The same bytes, which the compiler can no longer tell to be the same.
+#[inline(always)]
+#[expect(clippy::pointers_in_nomem_asm_block, reason = "nothing is read through the pointer")]
+pub fn disguised(bytes: &[u8]) -> &[u8] {
+    let mut start = bytes.as_ptr();
+    // SAFETY: there is no instruction, so the pointer stays that of `bytes`.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(reg) start, options(nomem, nostack, preserves_flags));
+        std::slice::from_raw_parts(start, bytes.len())
     }
 }
 

@@ -3,13 +3,10 @@
 mod nvrtc;
 
 use std::collections::{HashMap, HashSet};
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::{fs, io};
 
-use opdock_sdk::{Cancel, Error, Result};
+use opdock_sdk::{Cancel, Error, Result, Store};
 use opdock_shaders_cuda::{HEADERS, KERNELS};
 use rayon::prelude::*;
 
@@ -41,33 +38,11 @@ impl Program {
     }
 }
 
-fn digest(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
-}
-
-/// A cached file is a module and then its digest, since the driver trusts what it loads.
-fn read_cached(path: &Path) -> Option<Vec<u8>> {
-    let bytes = fs::read(path).ok()?;
-    let (cubin, stored) = bytes.split_last_chunk()?;
-    (u64::from_le_bytes(*stored) == digest(cubin)).then(|| cubin.to_vec())
-}
-
-fn write_cached(folder: &Path, path: &Path, cubin: &[u8]) -> io::Result<()> {
-    fs::create_dir_all(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(&[cubin, &digest(cubin).to_le_bytes()].concat())?;
-    Ok(file.persist(path).map(drop)?)
-}
-
 /// Makes machine code for one architecture.
 pub struct Compiler {
     nvrtc: Arc<Nvrtc>,
     options: Vec<String>,
-    cache_dir: Option<PathBuf>,
-    /// Of all that a module depends on besides its own source.
-    setting: u64,
+    store: Option<Store>,
 }
 
 impl Compiler {
@@ -75,24 +50,22 @@ impl Compiler {
         let own_instructions = if architecture == HOPPER { "a" } else { "" };
         let options =
             vec![format!("-arch=sm_{architecture}{own_instructions}"), "-std=c++17".into()];
-        let headers = Vec::from_iter(HEADERS.iter().map(|header| header.text));
-        let setting = digest((headers, &options, nvrtc.version.to_string()));
-        Self { nvrtc: nvrtc.clone(), options, cache_dir, setting }
+        Self { nvrtc: nvrtc.clone(), options, store: cache_dir.as_deref().map(Store::new) }
     }
 
     pub fn cubin(&self, program: &Program) -> Result<Vec<u8>> {
         let (name, source) = (program.name(), program.source()?);
-        let file = format!("{name}-{:016x}.cubin", digest((self.setting, &source)));
-        let place = self.cache_dir.as_ref().map(|folder| (folder, folder.join(file)));
-        if let Some(cubin) = place.as_ref().and_then(|(_, path)| read_cached(path)) {
+        let headers = Vec::from_iter(HEADERS.iter().map(|header| header.text));
+        let key = (headers, &self.options, self.nvrtc.version.to_string(), &source);
+        if let Some(cubin) = self.store.as_ref().and_then(|store| store.load(&key)) {
             return Ok(cubin);
         }
         let (cubin, log) = self.nvrtc.compile(&name, &source, &self.options)?;
         tracing::debug!("compiled {name} {log}");
-        if let Some((folder, path)) = &place
-            && let Err(error) = write_cached(folder, path, &cubin)
+        if let Some(store) = &self.store
+            && let Err(error) = store.save(&key, &cubin).and_then(|()| store.prune())
         {
-            tracing::info!("{} was not cached: {error}", path.display());
+            tracing::info!("{name} was not cached: {error}");
         }
         Ok(cubin)
     }

@@ -64,29 +64,48 @@ fn pointers(strings: &[CString]) -> Vec<*const c_char> {
     strings.iter().map(|string| string.as_ptr()).collect()
 }
 
+fn open(path: &Path) -> Result<Library, libloading::Error> {
+    // SAFETY: loading NVRTC is what the user asks for by using this plugin.
+    unsafe { Library::new(path) }
+}
+
 impl Nvrtc {
-    /// Loads the library at `path`, or else the system's.
-    pub fn load(path: Option<&Path>) -> Result<Self> {
-        // SAFETY: loading NVRTC is what the user asks for by using this plugin.
-        let open = |path: &Path| unsafe { Library::new(path) };
-        let open_at = |path| open(path).map(|library| (library, path));
-        let (library, path) = match path {
-            Some(path) => open_at(path)
-                .map_err(|error| Error::unsupported(format_args!("NVRTC did not load: {error}")))?,
-            None => NAMES.iter().find_map(|name| open_at(Path::new(*name)).ok()).ok_or_else(|| {
-                Error::unsupported(
-                    "NVRTC was not found; install the CUDA toolkit or PyPI's nvidia-cuda-nvrtc, \
-                     and if need be name the library with the option cuda.nvrtc",
-                )
-            })?,
-        };
+    /// Loads the library at `path`; or else the system's first that works and that `driver` can
+    /// follow, or failing that any that works.
+    pub fn load(path: Option<&Path>, driver: Version) -> Result<Self> {
+        if let Some(path) = path {
+            let library = open(path)
+                .map_err(|error| Error::unsupported(format_args!("NVRTC did not load: {error}")))?;
+            return Self::new(library, path);
+        }
+        let load = |name| Some(Self::new(open(Path::new(name)).ok()?, Path::new(name)));
+        let mut others = Vec::new();
+        for found in NAMES.iter().filter_map(load) {
+            match found {
+                Ok(nvrtc) if nvrtc.version.0 <= driver.0 => return Ok(nvrtc),
+                other => others.push(other),
+            }
+        }
+        others.into_iter().min_by_key(Result::is_err).unwrap_or_else(|| {
+            Err(Error::unsupported(
+                "NVRTC was not found; install the CUDA toolkit or PyPI's nvidia-cuda-nvrtc, \
+                 and if need be name the library with the option cuda.nvrtc",
+            ))
+        })
+    }
+
+    fn new(library: Library, path: &Path) -> Result<Self> {
         let functions = Functions::find(Box::leak(Box::new(library))).map_err(|error| {
             Error::unsupported(format_args!("NVRTC is too old, or is not NVRTC: {error}"))
         })?;
         let (mut major, mut minor, mut count) = (0, 0, 0);
         // SAFETY: each pointer is to as many integers as the function writes.
         let architectures = unsafe {
-            (functions.nvrtcVersion)(&mut major, &mut minor);
+            if (functions.nvrtcVersion)(&mut major, &mut minor) != 0 {
+                return Err(Error::unsupported(
+                    "NVRTC is the toolkit's stub, and compiles nothing",
+                ));
+            }
             (functions.nvrtcGetNumSupportedArchs)(&mut count);
             let mut architectures = vec![0; count as usize];
             (functions.nvrtcGetSupportedArchs)(architectures.as_mut_ptr());

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUdevice_attribute::*;
-use cudarc::driver::sys::CUuuid;
+use cudarc::driver::sys::{CUdevice, CUuuid};
 use opdock_sdk::{Error, Result};
 
 use super::context::Context;
@@ -17,7 +17,10 @@ const OLDEST_ARCHITECTURE: usize = 75;
 pub const HOPPER: usize = 90;
 
 pub struct Adapter {
-    pub context: Arc<Context>,
+    device: CUdevice,
+    /// A context is slow to make, so a lone card keeps the one that describing it needs. Among
+    /// several cards, only those that are open hold one.
+    _context: Option<Arc<Context>>,
     pub name: String,
     pub uuid: [u8; 16],
     pub driver: Version,
@@ -58,6 +61,7 @@ impl Caps {
             tensor_cores: settings.tensor_cores,
             wgmma: adapter.hardware.wgmma && settings.wgmma && settings.tensor_cores,
             overlap: adapter.hardware.overlap && overlaps,
+            shared_bytes: adapter.hardware.shared_bytes.min(settings.shared_bytes),
             ..adapter.hardware
         }
     }
@@ -73,10 +77,15 @@ impl Adapter {
     pub fn list(driver: Version, nvrtc: &Nvrtc) -> Result<Vec<Result<Self>>> {
         // SAFETY: the pointer is to one integer.
         let count = output(0, |count| unsafe { call!(cuDeviceGetCount(count)) })?;
-        Ok((0..count).map(|index| Self::new(index, driver, nvrtc)).collect())
+        Ok((0..count).map(|index| Self::new(index, count == 1, driver, nvrtc)).collect())
     }
 
-    fn new(index: i32, driver: Version, nvrtc: &Nvrtc) -> Result<Self> {
+    /// The card's primary context.
+    pub fn context(&self) -> Result<Arc<Context>> {
+        Context::retain(self.device)
+    }
+
+    fn new(index: i32, is_alone: bool, driver: Version, nvrtc: &Nvrtc) -> Result<Self> {
         // SAFETY: each pointer is to a value of the size that the function writes.
         let (device, name, uuid) = unsafe {
             let device = output(0, |device| call!(cuDeviceGet(device, index)))?;
@@ -111,9 +120,12 @@ impl Adapter {
                 nvrtc.version
             )));
         }
+        let context = Context::retain(device).and_then(|x| x.free_and_total().map(|_| x));
+        let context =
+            context.map_err(|error| Error::new(error.kind, format_args!("{name}: {error}")))?;
         Ok(Self {
-            context: Context::retain(device)
-                .map_err(|error| Error::new(error.kind, format_args!("{name}: {error}")))?,
+            device,
+            _context: is_alone.then_some(context),
             name: name.into_owned(),
             uuid: uuid.bytes.map(|byte| byte as u8),
             driver,

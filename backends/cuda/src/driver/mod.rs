@@ -74,9 +74,9 @@ pub fn start() -> Result<Version> {
     }
     // SAFETY: the function exists, and takes no pointers.
     match unsafe { sys::cuInit(0) } {
-        CUresult::CUDA_ERROR_STUB_LIBRARY => {
-            Err(Error::internal("libcuda is the toolkit's stub, and not a driver (CUDA error 34)"))
-        }
+        CUresult::CUDA_ERROR_STUB_LIBRARY => Err(Error::internal(
+            "libcuda is the toolkit's stub; take its folder off the library path",
+        )),
         status => checked("cuInit", status),
     }
     .map_err(|error| Error::unsupported(format_args!("the CUDA driver did not start: {error}")))?;

@@ -5,6 +5,7 @@ use opdock_sdk::{DType, Node, Op, Refusal, Tensor};
 use super::walk::has_aligned_runs;
 use crate::driver::adapter::Caps;
 use crate::launch::{Kernel, Launch, Memory, Params, Selection, Span};
+use crate::pack;
 
 /// A lane weighs each.
 const MOST_SPLITS: usize = 32;
@@ -30,7 +31,9 @@ fn on_tensor_cores(
     let rounds = |cache: &Tensor| {
         cache.dtype == DType::F16 || cache.dtype.is_block() && cache.dtype != DType::MXFP4
     };
-    if len > 256 || !rounds(k) || !rounds(v) || q.dtype != DType::F32 || !has_aligned_runs(q) {
+    let brain = [k.dtype, v.dtype] == [DType::BF16; 2] && pack::suits(DType::BF16, caps);
+    let suits = brain || rounds(k) && rounds(v);
+    if len > 256 || !suits || q.dtype != DType::F32 || !has_aligned_runs(q) {
         return None;
     }
     let (groups, keys) = (k.shape[0], k.shape[1]);
@@ -38,7 +41,10 @@ fn on_tensor_cores(
     let few = 2 * groups * queries.div_ceil(64) < caps.cores;
     let (rows, tile_keys) = (if few { 16 } else { 64 }, if len == 256 && !few { 32 } else { 64 });
     let (stage_bytes, sums_bytes) = (2 * tile_keys * (2 * len + 16), 4 * (len + 8));
-    let stages = if few && 3 * stage_bytes <= caps.half_shared_bytes() { 3 } else { 2 };
+    let stages = match few && 3 * stage_bytes <= caps.half_shared_bytes() {
+        true => 3,
+        false => (caps.shared_bytes / stage_bytes).clamp(1, 2),
+    };
     let shared = (stages * stage_bytes).max(64 * sums_bytes);
     if shared > caps.shared_bytes {
         return None;
@@ -61,6 +67,7 @@ fn on_tensor_cores(
             .shared(shared)
             .constant("BOUNDS", 128)
             .constant("LEN", len)
+            .constant("AS_BF16", brain)
             .constant("FEW", few)
             .constant("KEYS", format_args!("{tile_keys}u"))
             .constant("STAGES", stages)

@@ -93,6 +93,7 @@ pub fn select(nodes: &[&Node], caps: &Caps) -> Selection {
     Ok(Launch::new("rope", (tokens * heads.div_ceil(heads_per_warp)).div_ceil(4), 128)
         .constant("BOUNDS", 128)
         .constant("HEADS", heads_per_warp)
+        .constant("PAIRS", x.row_len().div_ceil(64).clamp(1, 2))
         .dtype("X", x.dtype)
         .dtype("OUT", out.dtype)
         .blames(last)

@@ -58,7 +58,8 @@ fn all_launches(caps: &Caps) -> Vec<Launch> {
     graphs.extend(caches.map(|dtypes| attention(1, dtypes, 64)));
     graphs.extend(FORMULAS.iter().map(ToString::to_string));
     let weights = DType::ALL.iter().filter(|dtype| !dtype.is_int());
-    let products = |dtype| [1, 4, 512].map(|n| format!("mul_mat const:{dtype}[4096,2048] f32[{n},2048]"));
+    let products =
+        |dtype| [1, 4, 512].map(|n| format!("mul_mat const:{dtype}[4096,2048] f32[{n},2048]"));
     graphs.extend(weights.flat_map(products));
     graphs.push(attention(1, ["f16"; 2], 256));
     let mut all = Vec::from_iter(graphs.iter().flat_map(|graph| launches(graph, caps)));
@@ -87,7 +88,7 @@ fn every_source_compiles_for_the_oldest_the_newest_and_hopper() {
     let Some(path) = std::env::var_os("NVRTC") else {
         return eprintln!("skipped: NVRTC does not name a library");
     };
-    let nvrtc = Arc::new(Nvrtc::load(Some(path.as_ref())).unwrap());
+    let nvrtc = Arc::new(Nvrtc::load(Some(path.as_ref()), crate::driver::Version::OLDEST).unwrap());
     let architectures = [75, 90, *nvrtc.architectures.iter().max().unwrap()];
     for architecture in architectures {
         let compiler = Compiler::new(&nvrtc, architecture, None);

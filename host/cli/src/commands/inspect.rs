@@ -28,9 +28,13 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
     // For each dtype: how many tensors, and their bytes.
     let mut types = BTreeMap::<_, (usize, usize)>::new();
     for tensor in checkpoint.tensors().values() {
-        let (count, bytes) = types.entry(tensor.dtype.name()).or_default();
+        let (count, bytes) = types.entry(tensor.dtype.to_string()).or_default();
         (*count, *bytes) = (*count + 1, *bytes + tensor.size());
     }
+    checkpoint
+        .foreign_tensors()
+        .values()
+        .for_each(|kind| types.entry(kind.clone()).or_default().0 += 1);
     // A model that opdock cannot run is still worth a look.
     let model = Model::new(checkpoint).map_err(|error| error.to_string());
     let verdicts = devices.iter().map(|device| {
@@ -60,7 +64,8 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
     let settings =
         metadata.iter().map(|(key, value)| [key.clone(), format!("{:.SHOWN$}", value.to_string())]);
     let types = types.iter().map(|(dtype, (count, bytes))| {
-        [dtype.to_string(), format!("{count} tensors, {}", Bytes(*bytes))]
+        let size = if *bytes > 0 { Bytes(*bytes).to_string() } else { "unread".into() };
+        [dtype.clone(), format!("{count} tensors, {size}")]
     });
     let devices = verdicts.map(|(id, verdict)| match verdict {
         Ok((bytes, context)) => {

@@ -20,6 +20,7 @@ pub(crate) use self::settings::{Setting, Settings};
 use crate::error::{Error, Result};
 
 type Tensors = BTreeMap<String, StoredTensor>;
+type Foreign = BTreeMap<String, String>;
 
 /// A tensor in a mapped file, whose bytes are known to lie inside it.
 #[derive(Clone, Debug)]
@@ -58,6 +59,7 @@ pub struct Checkpoint {
     pub(crate) format: Format,
     pub(crate) settings: Settings,
     tensors: Tensors,
+    foreign: Foreign,
 }
 
 impl Checkpoint {
@@ -74,8 +76,8 @@ impl Checkpoint {
                 Self::open_folder(&Path::new(".").join(parent))
             }
             _ => {
-                let Gguf { settings, arrays, tensors } = Gguf::open(path)?;
-                Ok(Self { format: Format::Gguf(arrays), settings, tensors })
+                let Gguf { settings, arrays, tensors, foreign } = Gguf::open(path)?;
+                Ok(Self { format: Format::Gguf(arrays), settings, tensors, foreign })
             }
         }
     }
@@ -99,6 +101,7 @@ impl Checkpoint {
             format: Format::Folder(path.to_owned()),
             settings,
             tensors: folder::read_tensors(path)?,
+            foreign: Foreign::new(),
         })
     }
 
@@ -118,6 +121,11 @@ impl Checkpoint {
     /// The tensors, by the names that they have in the files.
     pub fn tensors(&self) -> &BTreeMap<String, StoredTensor> {
         &self.tensors
+    }
+
+    /// The other tensors, each with its type, which opdock does not read. A model needs there to be none.
+    pub fn foreign_tensors(&self) -> &BTreeMap<String, String> {
+        &self.foreign
     }
 
     pub(crate) fn is_gguf(&self) -> bool {

@@ -1,12 +1,13 @@
 //! Writes a safetensors file one tensor at a time, and reads back files of floats.
 
-use std::borrow::Cow;
-use std::cell::RefCell;
 use std::collections::HashMap;
+use std::fs::File;
+use std::io::Write;
 use std::path::Path;
 
 use opdock::{Constant, DType, TensorType};
-use safetensors::{Dtype, SafeTensors, View};
+use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::{Dtype, SafeTensors};
 
 use super::disk;
 use crate::error::{Error, InFile, Result};
@@ -47,45 +48,20 @@ pub(crate) fn write(
 ) -> Result<()> {
     // Without this, transformers refuses the file.
     notes.insert("format".into(), "pt".into());
+    let mut end = 0;
+    let describe = |(name, ty): &(String, TensorType)| {
+        let &(_, dtype) = FLOATS.iter().find(|(own, _)| *own == ty.dtype).expect("it is a float");
+        end += ty.bytes();
+        let data_offsets = (end - ty.bytes(), end);
+        (name.clone(), TensorInfo { dtype, shape: ty.shape.to_vec(), data_offsets })
+    };
+    let table = Metadata::new(Some(notes), tensors.iter().map(describe).collect()).in_file(path)?;
+    let mut header = serde_json::to_vec(&table).in_file(path)?;
+    header.resize(header.len().next_multiple_of(size_of::<u64>()), b' ');
     disk::replace(path, |draft| {
-        // The library cannot be told of a failure, so the first waits here.
-        let failure = RefCell::new(None);
-        let fetch = |index| match failure.borrow_mut() {
-            failed if failed.is_some() => Vec::new(),
-            mut failed => bytes(index).map_err(|error| *failed = Some(error)).unwrap_or_default(),
-        };
-        let late = |(index, (name, ty)): (_, &'_ (String, TensorType))| {
-            (name.clone(), Late { ty: ty.clone(), index, fetch: &fetch })
-        };
-        let written = safetensors::serialize_to_file(
-            tensors.iter().enumerate().map(late),
-            Some(notes),
-            draft,
-        );
-        failure.take().map_or(written.in_file(path), Err)
+        let mut file = File::create(draft).in_file(path)?;
+        file.write_all(&[&(header.len() as u64).to_le_bytes()[..], &header].concat())
+            .in_file(path)?;
+        (0..tensors.len()).try_for_each(|index| file.write_all(&bytes(index)?).in_file(path))
     })
-}
-
-struct Late<'a> {
-    ty: TensorType,
-    index: usize,
-    fetch: &'a dyn Fn(usize) -> Vec<u8>,
-}
-
-impl View for Late<'_> {
-    fn dtype(&self) -> Dtype {
-        FLOATS.iter().find(|(dtype, _)| *dtype == self.ty.dtype).expect("it is a float").1
-    }
-
-    fn shape(&self) -> &[usize] {
-        &self.ty.shape
-    }
-
-    fn data(&self) -> Cow<'_, [u8]> {
-        (self.fetch)(self.index).into()
-    }
-
-    fn data_len(&self) -> usize {
-        self.ty.bytes()
-    }
 }

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use opdock::{Constant, DType, State, TensorType, Value};
+use opdock::{Array, Constant, DType, State, TensorType, Value};
 
 use super::Net;
 use crate::error::Result;
@@ -18,6 +18,22 @@ pub(crate) enum Trained {
     Down(Name),
     /// The second.
     Up(Name),
+}
+
+impl Trained {
+    /// A delta net's decay must stay negative, so the logarithm of its size is what is trained.
+    fn is_logarithm(self) -> bool {
+        matches!(self, Self::Weight(Name { part: "ssm_a", .. }))
+    }
+
+    /// The tensor for which the trained state stands.
+    pub(crate) fn tensor(self, state: Array) -> Result<Array> {
+        if !self.is_logarithm() {
+            return Ok(state);
+        }
+        let values = Vec::from_iter(state.to_vec::<f32>()?.iter().map(|x| -x.exp()));
+        Ok(Array::new(state.shape.clone(), &values)?)
+    }
 }
 
 impl fmt::Display for Trained {
@@ -67,11 +83,19 @@ impl Net<'_> {
             return Ok(value);
         }
         let ty = TensorType::new(DType::F32, constant.shape.clone());
-        let fill =
-            move |bytes: &mut [u8]| bytes.copy_from_slice(bytemuck::cast_slice(&to_f32(&constant)));
+        let fill = move |bytes: &mut [u8]| {
+            let mut values = to_f32(&constant);
+            if which.is_logarithm() {
+                values.iter_mut().for_each(|value| *value = (-*value).max(f32::MIN_POSITIVE).ln());
+            }
+            bytes.copy_from_slice(bytemuck::cast_slice(&values));
+        };
         let state = State::new(Constant::computed(ty, fill)?);
         let value = self.graph.state(&which.to_string(), &state);
         tuning.states.insert(which, (state, value));
+        if which.is_logarithm() {
+            return Ok(self.graph.exp(value).and_then(|size| self.graph.neg(size))?);
+        }
         Ok(value)
     }
 

@@ -20,12 +20,15 @@ pub struct Message {
     pub role: String,
     /// What was said.
     pub content: String,
+    /// What else a template may read, such as `reasoning_content` or `tool_calls`.
+    #[serde(flatten)]
+    pub extra: serde_json::Map<String, serde_json::Value>,
 }
 
 impl Message {
     /// A turn by `role`.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into() }
+        Self { role: role.into(), content: content.into(), extra: serde_json::Map::new() }
     }
 }
 

@@ -41,13 +41,22 @@ impl Tokenizer {
             encoding.map_err(|error| Error::Invalid(format!("cannot tokenize: {error}")))?;
         let (ids, offsets) = (encoding.get_ids(), encoding.get_offsets());
         let mut tokens = Vec::from_iter(ids.iter().map(|&id| (id, false)));
+        let is_scored = |turn: &Message| {
+            turn.role == "assistant"
+                && turn.extra.get("weight").is_none_or(|x| x.as_f64() != Some(0.0))
+        };
         // Templates trim and rewrite, so a reply is found as what changes when it is replaced.
-        for turn in (0..messages.len()).filter(|&turn| messages[turn].role == "assistant") {
+        for turn in (0..messages.len()).filter(|&turn| is_scored(&messages[turn])) {
             let mut marked = messages.to_vec();
-            marked[turn].content = "\u{1}".into();
-            let Some(reply) = difference(&text, &template.render(&marked, false)?) else {
+            marked[turn] = Message::new("assistant", "\u{1}");
+            let Some(mut reply) = difference(&text, &template.render(&marked, false)?) else {
                 continue;
             };
+            // All that follows the prompt is the assistant's to say, such as the start of a thought.
+            let prompt = template.render(&messages[..turn], true).ok();
+            if let Some(prompt) = prompt.filter(|prompt| turn > 0 && text.starts_with(prompt)) {
+                reply.start = reply.start.min(prompt.len());
+            }
             let first = offsets.partition_point(|&(_, end)| end <= reply.start);
             let after = offsets.partition_point(|&(start, _)| start < reply.end).max(first);
             let closing = ids[after..].iter().take(2).position(|&id| self.is_end(id));

@@ -30,6 +30,8 @@ impl Sequence {
 #[derive(Clone, Debug, Default)]
 pub struct Dataset {
     pub(super) sequences: Vec<Sequence>,
+    /// The lengths of the JSON records that did not fit in one sequence.
+    long: Vec<usize>,
 }
 
 impl Dataset {
@@ -42,8 +44,9 @@ impl Dataset {
         let embeddings = weights.constants.iter().find(|(name, _)| name.part == "token_embd");
         let vocabulary = embeddings.map_or(0, |(_, table)| table.rows());
         records::read(path, |record| {
+            let is_prose = matches!(record, Record::Prose(_));
             let tokens = match record {
-                Record::Tokens(ids) => Ok(all_scored(ids)),
+                Record::Tokens(tokens) => Ok(tokens),
                 text => match &mut loaded {
                     Some(tokenizer) => tokenize(text, tokenizer),
                     empty => Tokenizer::load(model.checkpoint())
@@ -54,6 +57,8 @@ impl Dataset {
             if let Some((id, _)) = tokens.iter().find(|(id, _)| *id as usize >= vocabulary) {
                 return Err(format!("token {id} is outside the vocabulary of {vocabulary}"));
             }
+            let len = tokens.iter().rposition(|&(_, is_scored)| is_scored).unwrap_or(0);
+            data.long.extend((len > settings.seq && !is_prose).then_some(len));
             data.push(&tokens, settings.seq);
             Ok(())
         })?;
@@ -74,6 +79,11 @@ impl Dataset {
     /// Whether there are none.
     pub fn is_empty(&self) -> bool {
         self.sequences.is_empty()
+    }
+
+    /// For each JSON record that was cut into several sequences, the length that would hold it whole.
+    pub fn long_records(&self) -> &[usize] {
+        &self.long
     }
 
     /// The tokens that count towards the loss.
@@ -101,7 +111,7 @@ impl Dataset {
                 "holding out {count} of {} sequences leaves none to train on",
                 self.len()
             ))),
-            kept => Ok(Self { sequences: self.sequences.split_off(kept) }),
+            kept => Ok(Self { sequences: self.sequences.split_off(kept), long: Vec::new() }),
         }
     }
 
@@ -127,7 +137,7 @@ fn all_scored(ids: Vec<u32>) -> Vec<(u32, bool)> {
 
 fn tokenize(record: Record, tokenizer: &Tokenizer) -> Result<Vec<(u32, bool)>> {
     Ok(match record {
-        Record::Tokens(ids) => all_scored(ids),
+        Record::Tokens(tokens) => tokens,
         Record::Prose(text) | Record::Text(text) if text.trim().is_empty() => Vec::new(),
         Record::Prose(text) => all_scored(tokenizer.encode_long(&text)?),
         Record::Text(text) => {

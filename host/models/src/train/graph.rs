@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use opdock::train::Objective;
+use opdock::train::{Objective, Trainer};
 use opdock::{Array, DType, State, Value};
 
 use super::data::{IGNORED, Sequence};
@@ -66,8 +66,24 @@ pub(super) fn build(
 }
 
 impl Inputs {
+    /// The mean loss of any number of sequences. If the trainer `learns`, it sums their gradients.
+    pub(super) fn loss(
+        &self,
+        trainer: &mut Trainer,
+        sequences: &[&Sequence],
+        learns: bool,
+    ) -> Result<f32> {
+        let (scored, mut loss) = (sequences.iter().map(|sequence| sequence.scored()).sum(), 0.0);
+        for batch in sequences.chunks(self.bucket.tokens / self.seq) {
+            let inputs = self.of(batch, scored)?;
+            let inputs = inputs.iter().map(|(input, data)| (*input, data));
+            loss += if learns { trainer.accumulate(inputs) } else { trainer.evaluate(inputs) }?;
+        }
+        Ok(loss)
+    }
+
     /// For up to a batch of sequences. The loss is then their sum over `scored` tokens.
-    pub(super) fn of(&self, batch: &[&Sequence], scored: usize) -> Result<Vec<(Value, Array)>> {
+    fn of(&self, batch: &[&Sequence], scored: usize) -> Result<Vec<(Value, Array)>> {
         let (tokens, seq) = (self.bucket.tokens, self.seq);
         let place = |slot: usize| {
             let (sequence, position) = (slot / seq, slot % seq);

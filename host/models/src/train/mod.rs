@@ -27,7 +27,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use opdock::train::Trainer;
-use opdock::{Constant, DType, DeviceKind, Progress, State, Workspace};
+use opdock::{DType, DeviceKind, Progress, State, Workspace};
 use serde::{Deserialize, Serialize};
 
 use self::checkpoint::Record;
@@ -40,6 +40,9 @@ use crate::error::{Error, InFile, Result};
 use crate::files::folder;
 use crate::model::Model;
 use crate::net::{Trained, Tuning};
+
+/// The backward pass of a delta net has nodes for each chunk of a sequence.
+const LONGEST_RECURRENCE: usize = 1 << 15;
 
 /// A step that has been taken.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -84,6 +87,11 @@ impl FineTune {
             return Err(Error::Invalid(format!(
                 "the data has sequences of more than {seq} tokens"
             )));
+        }
+        if model.is_recurrent() && seq > LONGEST_RECURRENCE {
+            let cause =
+                format!("a delta net trains on at most {LONGEST_RECURRENCE} tokens in a sequence");
+            return Err(Error::Invalid(cause));
         }
         match (lora_rank, model.adapter.updates.is_empty()) {
             (0, false) => {
@@ -183,23 +191,20 @@ impl FineTune {
 
     /// Takes the next step. A loss that is not finite is an error, and moves no weight.
     pub fn step(&mut self) -> Result<Step> {
-        let Settings { batch, accumulate, .. } = self.record.settings;
-        let positions = self.record.position..self.record.position + batch * accumulate;
-        let indices = Vec::from_iter(positions.clone().map(|position| self.index_at(position)));
-        let sequences = Vec::from_iter(indices.iter().map(|&index| &self.data.sequences[index]));
-        let (scored, mut loss) = (sequences.iter().map(|sequence| sequence.scored()).sum(), 0.0);
-        for batch in sequences.chunks(batch) {
-            let inputs = self.inputs.of(batch, scored)?;
-            loss += self.trainer.accumulate(inputs.iter().map(|(input, data)| (*input, data)))?;
-        }
+        let (loss, tokens) = self.next_loss(true)?;
         if !loss.is_finite() {
-            return Err(Error::NotFinite(format!("the loss of step {}", self.trainer.steps + 1)));
+            return Err(match self.trainer.steps {
+                0 => Error::file(
+                    self.model.checkpoint().path(),
+                    "its first loss is not finite; its weights may be damaged, or too large for --precision",
+                ),
+                done => Error::NotFinite(format!("the loss of step {}", done + 1)),
+            });
         }
         let rate = self.record.settings.rate(self.trainer.steps, self.steps());
         self.trainer.update(rate)?;
-        let tokens = sequences.iter().map(|sequence| sequence.tokens.len()).sum();
         let step = Step { loss, rate, tokens, holdout: None };
-        self.record.position = positions.end;
+        self.record.position += self.record.settings.batch * self.record.settings.accumulate;
         self.record.history.push(step);
         Ok(step)
     }
@@ -209,11 +214,8 @@ impl FineTune {
         if self.unseen.is_empty() {
             return Ok(None);
         }
-        let (scored, mut loss) = (self.unseen.scored(), 0.0);
-        for batch in Vec::from_iter(&self.unseen.sequences).chunks(self.record.settings.batch) {
-            let inputs = self.inputs.of(batch, scored)?;
-            loss += self.trainer.evaluate(inputs.iter().map(|(input, data)| (*input, data)))?;
-        }
+        let loss =
+            self.inputs.loss(&mut self.trainer, &Vec::from_iter(&self.unseen.sequences), false)?;
         if !loss.is_finite() {
             return Err(Error::NotFinite("the held-out loss".into()));
         }
@@ -230,25 +232,37 @@ impl FineTune {
     }
 
     /// Writes a checkpoint into the folder, and then the adapter or the whole model. Each file is
-    /// replaced whole or not at all, and none is if a trained value is not finite.
-    pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
+    /// replaced whole or not at all, and none is if a trained value or the next loss is not finite.
+    pub fn save(&mut self, folder: impl AsRef<Path>) -> Result<()> {
+        if !self.history().is_empty() && !self.next_loss(false)?.0.is_finite() {
+            return Err(Error::NotFinite(format!("the loss after step {}", self.trainer.steps)));
+        }
         let folder = folder.as_ref();
         std::fs::create_dir_all(folder).in_file(folder)?;
         checkpoint::write(folder, &self.record, self.trainer.parameters(), &self.workspace)?;
-        let read = |which| -> Result<Constant> {
-            Ok(self.workspace.read_state(&self.states[&which])?.into())
-        };
+        let read = |which: Trained| which.tensor(self.workspace.read_state(&self.states[&which])?);
         let mut adapter = Adapter::clone(&self.model.adapter);
         if adapter.updates.is_empty() {
             return crate::save::write_folder(&self.model, folder, &|name| {
-                let state = self.states.get(&Trained::Weight(name));
-                Ok(state.map(|state| self.workspace.read_state(state)).transpose()?)
+                let which = Trained::Weight(name);
+                self.states.contains_key(&which).then(|| read(which)).transpose()
             });
         }
         for (&name, update) in &mut adapter.updates {
-            (update.down, update.up) = (read(Trained::Down(name))?, read(Trained::Up(name))?);
+            update.down = read(Trained::Down(name))?.into();
+            update.up = read(Trained::Up(name))?.into();
         }
         adapter.write(folder, &self.model)
+    }
+
+    /// The loss of the next step's sequences, and their tokens. If it `learns`, it sums the gradients.
+    fn next_loss(&mut self, learns: bool) -> Result<(f32, usize)> {
+        let Settings { batch, accumulate, .. } = self.record.settings;
+        let positions = (self.record.position..).take(batch * accumulate);
+        let indices = Vec::from_iter(positions.map(|position| self.index_at(position)));
+        let sequences = Vec::from_iter(indices.iter().map(|&index| &self.data.sequences[index]));
+        let loss = self.inputs.loss(&mut self.trainer, &sequences, learns)?;
+        Ok((loss, sequences.iter().map(|sequence| sequence.tokens.len()).sum()))
     }
 
     /// The sequence that is taken after so many others.

@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use serde_json::{Deserializer, Value};
+use opdock::ops::IGNORED_LABEL;
+use serde_json::{Deserializer, Value, json};
 
 use crate::error::{Error, InFile, Result};
 use crate::text::Message;
@@ -12,7 +13,8 @@ pub(super) enum Record {
     /// A whole file of plain text.
     Prose(String),
     Text(String),
-    Tokens(Vec<u32>),
+    /// Each with whether it is scored.
+    Tokens(Vec<(u32, bool)>),
     Chat(Vec<Message>),
 }
 
@@ -84,37 +86,66 @@ fn field<'a>(object: &'a Value, names: &[&str]) -> Option<&'a Value> {
 }
 
 fn parse(record: &Value) -> Result<Record, String> {
+    // Beside a text, "tokens" is often their count.
+    let text = field(record, &["text"]);
+    let tokens = field(record, &["input_ids", "tokens"]).filter(|x| x.is_array() || text.is_none());
     if let Some(messages) = field(record, &["messages", "conversations"]) {
+        if field(record, &["tools"]).is_some_and(|tools| *tools != json!([])) {
+            return Err("\"tools\" are not read; put them in a system message".into());
+        }
         let turns = messages.as_array().ok_or("\"messages\" must be a list")?;
         let turn =
             |(number, turn)| message(turn).map_err(|cause| format!("message {number} {cause}"));
         (1..).zip(turns).map(turn).collect::<Result<_, _>>().map(Record::Chat)
-    } else if let Some(tokens) = field(record, &["tokens", "input_ids"]) {
-        let id = |value: &Value| {
-            let whole = value.as_f64().filter(|id| id.fract() == 0.0 && (0.0..2e9).contains(id));
-            whole.map(|id| id as u32).ok_or(format!("{:.40} is no token id", value.to_string()))
-        };
-        let ids = tokens.as_array().ok_or("\"tokens\" must be a list of ids")?;
-        ids.iter().map(id).collect::<Result<_, _>>().map(Record::Tokens)
-    } else if let Some(text) = field(record, &["text"]) {
+    } else if let Some(tokens) = tokens {
+        marked_tokens(record, tokens.as_array().ok_or("\"tokens\" must be a list of ids")?)
+    } else if let Some(text) = text {
         Ok(Record::Text(text.as_str().ok_or("\"text\" must be a string")?.to_owned()))
     } else {
         Err("a record must be an object with \"text\", \"tokens\" or \"messages\"".into())
     }
 }
 
-/// In OpenAI's form or in ShareGPT's.
-fn message(turn: &Value) -> Result<Message, &'static str> {
-    let role = field(turn, &["role", "from"]).and_then(Value::as_str).ok_or("has no \"role\"")?;
-    let role = match role.trim().to_lowercase() {
-        role if role == "human" => "user".to_owned(),
-        role if role == "gpt" || role == "model" => "assistant".to_owned(),
-        role => role,
+/// With transformers' `labels` and `attention_mask`, where the record has them.
+fn marked_tokens(record: &Value, ids: &[Value]) -> Result<Record, String> {
+    let beside = |name: &str| match field(record, &[name]).map(Value::as_array) {
+        None => Ok(None),
+        Some(Some(list)) if list.len() == ids.len() => Ok(Some(list)),
+        _ => Err(format!("{name:?} must be a list as long as the tokens")),
     };
+    let (labels, mask, mut tokens) = (beside("labels")?, beside("attention_mask")?, Vec::new());
+    for (at, value) in ids.iter().enumerate() {
+        let id = value.as_f64().filter(|id| id.fract() == 0.0 && (0.0..2e9).contains(id));
+        let id = id.ok_or_else(|| format!("{:.40} is no token id", value.to_string()))?;
+        let label = labels.map_or(Some(id), |labels| labels[at].as_f64());
+        if label != Some(id) && label != Some(IGNORED_LABEL as f64) {
+            return Err(format!("label {} must be its token, {id}, or {IGNORED_LABEL}", at + 1));
+        }
+        if mask.is_none_or(|mask| mask[at].as_f64() != Some(0.0) && mask[at] != false) {
+            tokens.push((id as u32, label == Some(id)));
+        }
+    }
+    Ok(Record::Tokens(tokens))
+}
+
+/// In OpenAI's form or in ShareGPT's.
+fn message(turn: &Value) -> Result<Message, String> {
+    let role = field(turn, &["role", "from"]).and_then(Value::as_str).ok_or("has no \"role\"")?;
+    let role = match role.trim().to_lowercase().as_str() {
+        "human" => "user".to_owned(),
+        "gpt" | "model" => "assistant".to_owned(),
+        role @ ("system" | "developer" | "user" | "assistant" | "tool") => role.to_owned(),
+        _ => return Err(format!("has the unknown role \"{role:.40}\"")),
+    };
+    let mut extra = turn.as_object().cloned().unwrap_or_default();
+    extra.retain(|key, value| {
+        !value.is_null() && !["role", "from", "content", "value"].contains(&&**key)
+    });
     let content = match field(turn, &["content", "value"]) {
         Some(Value::String(text)) => Some(text.clone()),
         Some(Value::Array(parts)) => parts.iter().map(|part| part["text"].as_str()).collect(),
+        None if extra.contains_key("tool_calls") => Some(String::new()),
         _ => None,
     };
-    Ok(Message { role, content: content.ok_or("has no text as its \"content\"")? })
+    Ok(Message { role, content: content.ok_or("has no text as its \"content\"")?, extra })
 }

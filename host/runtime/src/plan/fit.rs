@@ -195,9 +195,11 @@ impl<'a> Fitter<'a> {
             missing => format!("{} is missing", Bytes(missing)),
         };
         let advice = match self.left.iter().any(|budget| budget.is_limit) {
-            true => "raise --memory-limit, or use a smaller --context or --batch",
+            true => {
+                "raise --memory-limit, or use a smaller --context (in training, --seq) or --batch"
+            }
             false => {
-                "allow more devices with --device, or use a smaller --context, --batch or model"
+                "allow more devices with --device, or use a smaller --context (in training, --seq), --batch or model"
             }
         };
         let beside = match members.iter().map(|member| self.ledger.held(&member.device)).sum() {

@@ -15,7 +15,7 @@ use super::weights::{
     CHUNK_LINES, Encoding, PANELS, Panels, Strip, Sums, Tile, Tiling, Weights, prefetch_after,
 };
 use crate::scratch::Line;
-use crate::simd::{ByteDot, Floats, Ints, LANES, Simd};
+use crate::simd::{ByteDot, Floats, Ints, LANES, Simd, disguised};
 use crate::view::View;
 
 /// Values along k in a chunk: a multiple of every block's length.
@@ -65,7 +65,23 @@ pub struct Integer<S, F> {
 type StreamPanel<S> = fn(S, (usize, &[u8]), &[&[f32]], &mut [Sums]);
 
 /// A group of a packed block.
-struct Packed<'a, S, F>(Block<'a, S>, usize, PhantomData<F>);
+struct Packed<'a, S, F> {
+    block: Block<'a, S>,
+    /// The same block, to read the codes from.
+    for_codes: Block<'a, S>,
+    group: usize,
+    format: PhantomData<F>,
+}
+
+impl<'a, S: Simd, F> Packed<'a, S, F> {
+    /// Neighbouring groups share words of codes. With few registers it is faster to load those again
+    /// than to keep them, which the compiler would do unless it is kept from seeing that they are one.
+    #[inline(always)]
+    fn new(block: Block<'a, S>, group: usize) -> Self {
+        let bytes = if S::WIDE { block.bytes } else { disguised(block.bytes) };
+        Self { block, for_codes: Block { bytes, ..block }, group, format: PhantomData }
+    }
+}
 
 impl<S: Simd, F> Copy for Packed<'_, S, F> {}
 
@@ -86,18 +102,22 @@ impl<S: Simd, F: Format> Group<S> for Packed<'_, S, F> {
 
     #[inline(always)]
     fn codes(self, step: usize) -> S::I {
-        let codes = F::codes(self.0, self.1, step);
-        if F::FULL && !Self::FULL { codes ^ self.0.s.splat_int(cast([0x80u8; 4])) } else { codes }
+        let codes = F::codes(self.for_codes, self.group, step);
+        if F::FULL && !Self::FULL {
+            codes ^ self.block.s.splat_int(cast([0x80u8; 4]))
+        } else {
+            codes
+        }
     }
 
     #[inline(always)]
     fn scale(self) -> S::F {
-        F::scale(self.0, self.1)
+        F::scale(self.block, self.group)
     }
 
     #[inline(always)]
     fn minimum(self) -> S::F {
-        F::minimum(self.0, self.1)
+        F::minimum(self.block, self.group)
     }
 }
 
@@ -130,18 +150,22 @@ impl<S: Simd, F: Format> Integer<S, F> {
         }
     }
 
-    /// Adds the products of one group of the block at `index` of a panel.
+    /// Adds the products of one group of a block, with the tokens' values for that block.
     #[inline(always)]
     fn stream_group<const N: usize>(
         block: Block<S>,
-        [index, group]: [usize; 2],
+        group: usize,
         xs: &[&[Quantized]; N],
         sums: &mut [[S::F; 1]; N],
     ) {
-        let (share, halves) = (LANES * Self::BLOCK_BYTES / Self::GROUPS, 8 / F::STEPS);
-        prefetch_after(&block.bytes[group * share..][..share]);
-        let xs = (xs, index * (Self::BLOCK_LEN / BLOCK) + group / halves);
-        accumulate(block.s, [Packed::<S, F>(block, group, PhantomData)], xs, group % halves, sums);
+        let (lines, halves) =
+            ((LANES * Self::BLOCK_BYTES).div_ceil(size_of::<Line>()), 8 / F::STEPS);
+        let start = |group: usize| {
+            (group * lines / Self::GROUPS * size_of::<Line>()).min(block.bytes.len())
+        };
+        prefetch_after(&block.bytes[start(group)..start(group + 1)]);
+        let xs = (xs, group / halves);
+        accumulate(block.s, [Packed::<S, F>::new(block, group)], xs, group % halves, sums);
     }
 
     /// Adds some blocks of a panel, times up to `N` tokens, to that panel of their sums.
@@ -158,15 +182,19 @@ impl<S: Simd, F: Format> Integer<S, F> {
                 let count = rows[0].len() / (Self::BLOCK_LEN / BLOCK);
                 for (index, bytes) in (0..count).zip(blocks.chunks_exact(LANES * Self::BLOCK_BYTES))
                 {
-                    let block = Block { s, bytes };
+                    let (block, len) = (Block { s, bytes }, Self::BLOCK_LEN / BLOCK);
+                    let mut parts = rows;
+                    for part in &mut parts {
+                        *part = &part[index * len..][..len];
+                    }
                     // Several tokens hide the cost of a decoder whose offsets are not constants.
                     if const { N == 1 } {
                         unrolled!(|group| Self::GROUPS, {
-                            Self::stream_group(block, [index, group], &rows, &mut sums);
+                            Self::stream_group(block, group, &parts, &mut sums);
                         });
                     } else {
                         for group in 0..Self::GROUPS {
-                            Self::stream_group(block, [index, group], &rows, &mut sums);
+                            Self::stream_group(block, group, &parts, &mut sums);
                         }
                     }
                 }
@@ -234,7 +262,7 @@ impl<S: Simd, F: Format> Weights for Integer<S, F> {
                     {
                         let block = Block { s, bytes };
                         for (group, out) in out.chunks_exact_mut(Self::GROUP_LINES).enumerate() {
-                            let group = Packed::<S, F>(block, group, PhantomData);
+                            let group = Packed::<S, F>::new(block, group);
                             for (step, out) in out[..F::STEPS].iter_mut().enumerate() {
                                 out.0 = group.codes(step).as_floats().to_array();
                             }

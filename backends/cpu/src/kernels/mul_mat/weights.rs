@@ -15,7 +15,7 @@ use std::ops::Range;
 use super::quantize::{BLOCK, Quantized, Rounding};
 use crate::grid::Grid;
 use crate::scratch::Line;
-use crate::simd::{Floats, LANES, Simd, prefetch, prefetch_near, prefetch_range};
+use crate::simd::{Floats, LANES, Simd, prefetch_range, prefetch_twice};
 use crate::view::View;
 
 /// Panels in a strip.
@@ -158,8 +158,7 @@ pub fn prefetch_after(bytes: &[u8]) {
     const FAR: usize = 4096;
     const NEAR: usize = 512;
     for offset in (0..bytes.len()).step_by(size_of::<Line>()) {
-        prefetch(bytes.as_ptr().wrapping_add(FAR + offset));
-        prefetch_near(bytes.as_ptr().wrapping_add(NEAR + offset));
+        prefetch_twice::<FAR, NEAR>(bytes.as_ptr().wrapping_add(offset));
     }
 }
 

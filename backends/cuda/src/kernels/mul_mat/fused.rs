@@ -82,6 +82,8 @@ fn fold<'a>(
             let (index, tensor) = producer(products, a)
                 .map(|index| (index, b))
                 .or_else(|_| producer(products, b).map(|index| (index, a)))?;
+            // The group's products may run side by side, so none can read another's result.
+            require(group.iter().all(|other| other.output().storage != tensor.storage))?;
             let product = &mut products[index];
             let m = product.m();
             require(is_bare(product) && out.len() == product.out.len() && out.row_len() == m)?;

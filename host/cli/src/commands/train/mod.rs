@@ -92,7 +92,7 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
         bar.inc(1);
         // Output that no one reads ends the run, but not before its work is safe.
         if is_due || reported.is_err() {
-            save(&tune, args)?;
+            save(&mut tune, args)?;
             saved = Some(number);
         }
         reported?;
@@ -100,7 +100,7 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
     drop(bar);
     let (done, folder) = (tune.history().len(), args.output.display());
     if saved != Some(done) {
-        save(&tune, args)?;
+        save(&mut tune, args)?;
     }
     if !tune.is_done() {
         bail!("stopped after step {done} of {steps}, and saved in {folder}; --resume goes on");
@@ -123,6 +123,8 @@ fn prepare(args: &Args, profiler: &Profiler) -> Result<FineTune> {
     let model = model::open(&args.model, args.lora.as_deref())?;
     let read = |path| Dataset::read(path, &model, &settings);
     let (data, unseen) = (read(&args.data)?, args.holdout_data.as_ref().map(read).transpose()?);
+    let too_long =
+        data.long_records().iter().max().map(|longest| (data.long_records().len(), *longest));
     let (sequences, scored) = (data.len(), data.scored());
     let mut tune = FineTune::new(model, profiler.workspace.clone(), data, settings)?;
     unseen.into_iter().for_each(|data| tune.hold_out(data));
@@ -135,6 +137,11 @@ fn prepare(args: &Args, profiler: &Profiler) -> Result<FineTune> {
     output::note(format_args!(
         "training {trained} values on {sequences} sequences, with {scored} scored tokens"
     ));
+    if let Some((count, longest)) = too_long {
+        output::note(format_args!(
+            "note: long records ({count}) are cut into parts that do not see each other; --seq {longest} holds them whole"
+        ));
+    }
     for (device, bytes) in trainer.memory() {
         output::note(format_args!("{device} holds {}", Bytes(bytes)));
     }
@@ -153,12 +160,14 @@ fn prepare(args: &Args, profiler: &Profiler) -> Result<FineTune> {
             output::note(format_args!("resuming after step {}", tune.history().len()));
         }
         None if args.resume => output::note("there is no checkpoint yet, so this is the start"),
+        // A later --resume must not find the run that this one replaces.
+        None if FineTune::would_replace(&args.output) => save(&mut tune, args)?,
         None => {}
     }
     Ok(tune)
 }
 
-fn save(tune: &FineTune, args: &Args) -> Result<()> {
+fn save(tune: &mut FineTune, args: &Args) -> Result<()> {
     tune.save(&args.output).map_err(|error| with_fallback(error.into(), args))?;
     draw(tune, args, true)
 }

@@ -19,7 +19,7 @@ use serde_json::Map;
 
 use self::reader::{ARRAY, Parsed, Reader, STRING};
 pub(crate) use self::writer::Header;
-use super::{Settings, StoredTensor, Tensors, disk};
+use super::{Foreign, Settings, StoredTensor, Tensors, disk};
 use crate::error::{Error, InFile, Result};
 
 const DEFAULT_ALIGNMENT: usize = 32;
@@ -48,6 +48,8 @@ pub(crate) struct Gguf {
     pub(crate) settings: Settings,
     pub(crate) arrays: Arrays,
     pub(crate) tensors: Tensors,
+    /// The other tensors, each with the name of its type, which opdock does not read.
+    pub(crate) foreign: Foreign,
 }
 
 impl Gguf {
@@ -76,7 +78,9 @@ impl Gguf {
         };
         let mut whole = open(&names[0])?;
         for name in &names[1..] {
-            for (name, tensor) in open(name)?.tensors {
+            let part = open(name)?;
+            whole.foreign.extend(part.foreign);
+            for (name, tensor) in part.tensors {
                 insert_once(&mut whole.tensors, name, tensor).in_file(path)?;
             }
         }
@@ -103,8 +107,9 @@ impl Gguf {
             return Err(settings.error("general.alignment is 0"));
         }
         arrays.alignment = alignment;
-        let tensors = read_tensors(&mut reader, tensor_count, alignment, &file).in_file(path)?;
-        Ok(Self { settings, arrays, tensors })
+        let (tensors, foreign) =
+            read_tensors(&mut reader, tensor_count, alignment, &file).in_file(path)?;
+        Ok(Self { settings, arrays, tensors, foreign })
     }
 }
 
@@ -200,8 +205,10 @@ fn read_tensors(
     count: usize,
     alignment: usize,
     file: &Arc<Mmap>,
-) -> Parsed<Tensors> {
-    let table = (0..count).map(|_| read_tensor(reader, file)).collect::<Parsed<Vec<_>>>()?;
+) -> Parsed<(Tensors, Foreign)> {
+    let mut foreign = Foreign::new();
+    let rows = (0..count).filter_map(|_| read_tensor(reader, file, &mut foreign).transpose());
+    let table = rows.collect::<Parsed<Vec<_>>>()?;
     let data = reader.position.next_multiple_of(alignment);
     let mut tensors = Tensors::new();
     let mut end = 0;
@@ -216,11 +223,15 @@ fn read_tensors(
             file.len()
         ));
     }
-    Ok(tensors)
+    Ok((tensors, foreign))
 }
 
 /// One row of the table. The offset still counts from the start of the data.
-fn read_tensor(reader: &mut Reader, file: &Arc<Mmap>) -> Parsed<(String, StoredTensor)> {
+fn read_tensor(
+    reader: &mut Reader,
+    file: &Arc<Mmap>,
+    foreign: &mut Foreign,
+) -> Parsed<Option<(String, StoredTensor)>> {
     let name = reader.string()?.into_owned();
     let rank = reader.u32()?;
     if rank > MAX_RANK {
@@ -232,13 +243,18 @@ fn read_tensor(reader: &mut Reader, file: &Arc<Mmap>) -> Parsed<(String, StoredT
     let mut shape = (0..rank).map(|_| size()).collect::<Parsed<Vec<_>>>()?;
     shape.reverse(); // GGUF lists the innermost extent first.
     let code = reader.u32()?;
-    let dtype = DType::from_code(code)
-        .ok_or_else(|| format!("tensor {name:.80} has {}", unsupported_type(code)))?;
+    let offset = usize::try_from(reader.u64()?).unwrap_or(usize::MAX);
+    let Some(dtype) = DType::from_code(code) else {
+        foreign.insert(name, foreign_type(code));
+        return Ok(None);
+    };
     let len = super::byte_len(dtype, &shape).ok_or_else(|| {
         format!("damaged: tensor {name:.80} cannot be {dtype} with the shape {shape:?}")
     })?;
-    let offset = usize::try_from(reader.u64()?).unwrap_or(usize::MAX);
-    Ok((name, StoredTensor { dtype, shape, file: Arc::clone(file), offset, len, scales: None }))
+    Ok(Some((
+        name,
+        StoredTensor { dtype, shape, file: Arc::clone(file), offset, len, scales: None },
+    )))
 }
 
 fn insert_once(tensors: &mut Tensors, name: String, tensor: StoredTensor) -> Parsed<()> {
@@ -249,7 +265,7 @@ fn insert_once(tensors: &mut Tensors, name: String, tensor: StoredTensor) -> Par
     Ok(())
 }
 
-fn unsupported_type(code: u32) -> String {
+fn foreign_type(code: u32) -> String {
     let name = match code {
         9 => "q8_1",
         15 => "q8_k",
@@ -265,9 +281,7 @@ fn unsupported_type(code: u32) -> String {
         29 => "iq1_m",
         34 => "tq1_0",
         35 => "tq2_0",
-        _ => return format!("the unknown type {code}"),
+        _ => return format!("unknown type {code}"),
     };
-    format!(
-        "the type {name} ({code}), which opdock does not support; use a file such as q4_k_m or q8_0"
-    )
+    format!("type {name} ({code})")
 }
