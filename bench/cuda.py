@@ -57,18 +57,20 @@ class Machine:
     def logits(self) -> bool:
         """The real model against the CPU: as a prompt, token by token, and split three ways."""
         right, _ = self._log_probabilities("--device", "cpu")
-        share = self.args.real.stat().st_size // 8
-        limits = [f"--memory-limit={device}={share}" for device in ("cuda:0", "vulkan:0")]
-        divergences = []
-        for name, words in {
-            "a prompt": ["--device=cuda"],
-            "single tokens": ["--device=cuda", "--batch=1"],
-            "split": ["--device=cpu,vulkan,cuda", "--prefer=cuda:0", "--batch=1", *limits],
-        }.items():
+        # Vulkan takes a layer or two. CUDA has room for the output matrix, and not for all the rest.
+        size = self.args.real.stat().st_size
+        limits = [f"--memory-limit=vulkan:0={size // 12}", f"--memory-limit=cuda:0={size * 4 // 5}"]
+        passed = True
+        for name, count, words in [
+            ("a prompt", 1, ["--device=cuda"]),
+            ("single tokens", 1, ["--device=cuda", "--batch=1"]),
+            ("split", 3, ["--device=cpu,vulkan,cuda", "--prefer=vulkan:0", "--batch=1", *limits]),
+        ]:
             found, devices = self._log_probabilities(*words)
-            divergences.append((np.exp(right) * (right - found)).sum(axis=1).mean())
-            print(f"{name}: KL {divergences[-1]:.2g} from the CPU\n{devices}")
-        return all(divergence <= MOST_DIVERGENCE for divergence in divergences)
+            divergence = (np.exp(right) * (right - found)).sum(axis=1).mean()
+            print(f"{name}: KL {divergence:.2g} from the CPU\n{devices}")
+            passed &= divergence <= MOST_DIVERGENCE and devices.count(" runs ") == count
+        return bool(passed)
 
     def choice(self) -> bool:
         """With no flags the card is used through CUDA, and not through Vulkan too."""

@@ -305,24 +305,49 @@ pub fn prefetch(address: *const u8) {
     let _ = address;
 }
 
-/// [`prefetch`] for the line `FAR` bytes on. On x86, it also brings the line `NEAR` bytes on into the
-/// first-level cache.
+/// [`prefetch`] for four lines that are `GAP` bytes apart.
 #[inline(always)]
-pub fn prefetch_twice<const FAR: usize, const NEAR: usize>(address: *const u8) {
+pub fn prefetch_four<const GAP: usize>(address: usize) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults and changes no state.
     unsafe {
         std::arch::asm!(
-            "prefetcht1 [{at} + {far}]",
-            "prefetcht0 [{at} + {near}]",
-            at = in(reg) address.addr(),
-            far = const FAR,
-            near = const NEAR,
+            "prefetcht1 [{at}]",
+            "prefetcht1 [{at} + {gap}]",
+            "prefetcht1 [{at} + 2 * {gap}]",
+            "prefetcht1 [{at} + 3 * {gap}]",
+            at = in(reg) address,
+            gap = const GAP,
             options(nostack, nomem, preserves_flags),
         );
     }
     #[cfg(not(target_arch = "x86_64"))]
-    prefetch(address.wrapping_add(FAR));
+    (0..4).for_each(|index| prefetch(std::ptr::without_provenance(address + index * GAP)));
+}
+
+/// On x86, brings the lines `AHEAD` bytes past the first four of `bytes` into the first-level cache.
+#[inline(always)]
+pub fn prefetch_near<const AHEAD: usize>(bytes: &[u8]) {
+    // Constant displacements save an instruction for each address.
+    #[cfg(target_arch = "x86_64")]
+    macro_rules! lines {
+        ($($offset:literal)*) => {$(
+            if $offset < bytes.len() {
+                // SAFETY: a prefetch never faults and changes no state.
+                unsafe {
+                    std::arch::asm!(
+                        "prefetcht0 [{at} + {ahead}]",
+                        at = in(reg) bytes.as_ptr().addr(),
+                        ahead = const AHEAD + $offset,
+                        options(nostack, nomem, preserves_flags),
+                    );
+                }
+            }
+        )*};
+    }
+    #[cfg(target_arch = "x86_64")]
+    lines!(0 64 128 192);
+    let _ = bytes;
 }
 
 /// Asks for the lines of `place`, which is about to be written.

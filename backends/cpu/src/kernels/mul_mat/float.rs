@@ -15,7 +15,9 @@ use super::weights::{
     prefetch_after,
 };
 use crate::scratch::Line;
-use crate::simd::{Element, Floats, LANES, Simd, addresses, prefetch_range, transpose};
+use crate::simd::{
+    Element, Floats, LANES, Simd, addresses, prefetch, prefetch_near, prefetch_range, transpose,
+};
 use crate::view::{MAX_BLOCK, View};
 
 /// Values along k in a chunk. Summing each chunk apart also bounds the rounding error.
@@ -231,7 +233,8 @@ fn unpack_packed<S: Simd, E: Element>(s: S, panel: &[u8], first_k: usize, out: &
         #[inline(always)]
         || {
             for (weights, out) in vectors::<E>(panel)[first_k..].iter().zip(out) {
-                prefetch_after(cast_slice(weights));
+                prefetch(weights.as_ptr().cast::<u8>().wrapping_add(4096));
+                prefetch_near::<512>(cast_slice(weights));
                 out.0 = E::load(s, weights).to_array();
             }
         },

@@ -12,7 +12,8 @@ use super::formats::{Block, Format};
 use super::panel::pack_panel;
 use super::quantize::{BLOCK, Quantized, Rounding};
 use super::weights::{
-    CHUNK_LINES, Encoding, PANELS, Panels, Strip, Sums, Tile, Tiling, Weights, prefetch_after,
+    CHUNK_LINES, Encoding, PANELS, PREFETCH_STEP, Panels, Strip, Sums, Tile, Tiling, Weights,
+    prefetch_after,
 };
 use crate::scratch::Line;
 use crate::simd::{ByteDot, Floats, Ints, LANES, Simd, disguised};
@@ -158,11 +159,9 @@ impl<S: Simd, F: Format> Integer<S, F> {
         xs: &[&[Quantized]; N],
         sums: &mut [[S::F; 1]; N],
     ) {
-        let (lines, halves) =
-            ((LANES * Self::BLOCK_BYTES).div_ceil(size_of::<Line>()), 8 / F::STEPS);
-        let start = |group: usize| {
-            (group * lines / Self::GROUPS * size_of::<Line>()).min(block.bytes.len())
-        };
+        let (steps, halves) = ((LANES * Self::BLOCK_BYTES).div_ceil(PREFETCH_STEP), 8 / F::STEPS);
+        let start =
+            |group: usize| (group * steps / Self::GROUPS * PREFETCH_STEP).min(block.bytes.len());
         prefetch_after(&block.bytes[start(group)..start(group + 1)]);
         let xs = (xs, group / halves);
         accumulate(block.s, [Packed::<S, F>::new(block, group)], xs, group % halves, sums);

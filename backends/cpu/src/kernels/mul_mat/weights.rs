@@ -15,7 +15,7 @@ use std::ops::Range;
 use super::quantize::{BLOCK, Quantized, Rounding};
 use crate::grid::Grid;
 use crate::scratch::Line;
-use crate::simd::{Floats, LANES, Simd, prefetch_range, prefetch_twice};
+use crate::simd::{Floats, LANES, Simd, prefetch_four, prefetch_near, prefetch_range};
 use crate::view::View;
 
 /// Panels in a strip.
@@ -151,14 +151,26 @@ impl Panels {
     }
 }
 
-/// Asks for the weights that follow `bytes`: from memory at the distance that hides its latency,
-/// and again just before their use. Without the second, Zen 4 loses a quarter of its bandwidth.
+/// The bytes for which [`prefetch_after`] asks for a line of each stream.
+pub const PREFETCH_STEP: usize = 4 * size_of::<Line>();
+
+/// Asks for the weights that follow `bytes`: from memory well ahead, and again just before their
+/// use. Without the second, Zen 4 loses a quarter of its bandwidth.
+///
+/// Memory serves four streams a fifth faster than one. So the first request goes through each
+/// aligned window as four quarters at once, early enough for the first quarter's end.
 #[inline(always)]
 pub fn prefetch_after(bytes: &[u8]) {
-    const FAR: usize = 4096;
-    const NEAR: usize = 512;
-    for offset in (0..bytes.len()).step_by(size_of::<Line>()) {
-        prefetch_twice::<FAR, NEAR>(bytes.as_ptr().wrapping_add(offset));
+    const WINDOW: usize = 64 << 10;
+    const QUARTER: usize = WINDOW / 4;
+    for step in bytes.chunks(PREFETCH_STEP) {
+        let end = step.as_ptr_range().end.addr();
+        // Short pieces share a request, which the one that crosses into a new step makes.
+        if end % PREFETCH_STEP < step.len() {
+            let far = end + 3 * QUARTER + 2048;
+            prefetch_four::<QUARTER>(far / WINDOW * WINDOW + far % WINDOW / 4);
+        }
+        prefetch_near::<512>(step);
     }
 }
 
