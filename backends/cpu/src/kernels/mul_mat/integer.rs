@@ -27,9 +27,6 @@ const PANEL_LINES: usize = CHUNK / BLOCK * 12;
 pub const STAGE: usize = PANELS * PANEL_LINES;
 const _: () = assert!(STAGE + CHUNK / BLOCK * 9 <= CHUNK_LINES);
 
-/// Up to this many tokens, decoding the weights for each few costs less than unpacking them.
-const STREAMED_TOKENS: usize = 8;
-
 /// Where quantised weights are.
 pub enum Source {
     Packed(Panels),
@@ -159,10 +156,14 @@ impl<S: Simd, F: Format> Integer<S, F> {
         xs: &[&[Quantized]; N],
         sums: &mut [[S::F; 1]; N],
     ) {
-        let (steps, halves) = ((LANES * Self::BLOCK_BYTES).div_ceil(PREFETCH_STEP), 8 / F::STEPS);
-        let start =
-            |group: usize| (group * steps / Self::GROUPS * PREFETCH_STEP).min(block.bytes.len());
-        prefetch_after(&block.bytes[start(group)..start(group + 1)]);
+        // Unrolled, the groups take whole steps of prefetching; in a loop, equal shares.
+        let (len, halves) = (LANES * Self::BLOCK_BYTES, 8 / F::STEPS);
+        let steps = len.div_ceil(PREFETCH_STEP);
+        let start = |group: usize| (group * steps / Self::GROUPS * PREFETCH_STEP).min(len);
+        prefetch_after(match N {
+            1 => &block.bytes[start(group)..start(group + 1)],
+            _ => &block.bytes[group * (len / Self::GROUPS)..][..len / Self::GROUPS],
+        });
         let xs = (xs, group / halves);
         accumulate(block.s, [Packed::<S, F>::new(block, group)], xs, group % halves, sums);
     }
@@ -210,7 +211,9 @@ impl<S: Simd, F: Format> Integer<S, F> {
 impl<S: Simd, F: Format> Weights for Integer<S, F> {
     fn tiling(&self) -> Tiling {
         let encoding = Encoding::Bytes(Self::ROUNDING);
-        Tiling { encoding, chunk: CHUNK, tokens: tile_tokens::<S>(), streamed: STREAMED_TOKENS }
+        // Decoding the weights twice costs more than unpacking them.
+        let streamed = if S::WIDE { 8 } else { 4 };
+        Tiling { encoding, chunk: CHUNK, tokens: tile_tokens::<S>(), streamed }
     }
 
     fn packed(&self) -> Option<&Panels> {
