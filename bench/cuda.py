@@ -57,9 +57,11 @@ class Machine:
     def logits(self) -> bool:
         """The real model against the CPU: as a prompt, token by token, and split three ways."""
         right, _ = self._log_probabilities("--device", "cpu")
-        # Vulkan takes a layer or two. CUDA has room for the output matrix, and not for all the rest.
+        # Vulkan takes a layer or two. CUDA has room for some of the rest, and one CPU thread is
+        # slow enough to leave it that.
         size = self.args.real.stat().st_size
         limits = [f"--memory-limit=vulkan:0={size // 12}", f"--memory-limit=cuda:0={size * 4 // 5}"]
+        limits.append("--threads=1")
         passed = True
         for name, count, words in [
             ("a prompt", 1, ["--device=cuda"]),
