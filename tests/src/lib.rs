@@ -34,3 +34,10 @@ pub fn plugin_path(package: &str) -> PathBuf {
 pub fn repository_path(relative: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(relative)
 }
+
+/// The manual's Rust examples.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/rust.md")]
+#[doc = include_str!("../../docs/plugins.md")]
+struct Manual;

@@ -42,6 +42,19 @@ attr_from! {
     Vec<i64> => |value| Self::Ints(value);
 }
 
+impl Attr {
+    /// The kind of attribute that takes any such value.
+    pub fn kind(&self) -> AttrKind {
+        match self {
+            Self::Bool(_) => AttrKind::Bool,
+            Self::Int(_) => AttrKind::Int,
+            Self::Float(_) => AttrKind::Float,
+            Self::Text(_) => AttrKind::Text,
+            Self::Ints(_) => AttrKind::Ints,
+        }
+    }
+}
+
 impl fmt::Display for Attr {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -118,6 +131,8 @@ pub enum AttrKind {
     Ints,
     /// Two integers, `[h, w]`.
     Pair,
+    /// Any text.
+    Text,
     /// A dtype's name.
     DType,
     /// One of these words.
@@ -132,6 +147,7 @@ impl fmt::Display for AttrKind {
             Self::Float => f.write_str("a number"),
             Self::Ints => f.write_str("a list of integers"),
             Self::Pair => f.write_str("two integers, [h, w]"),
+            Self::Text => f.write_str("text"),
             Self::DType => f.write_str("a dtype"),
             Self::Choice(words) => write!(f, "\"{}\"", words.join("\" or \"")),
         }

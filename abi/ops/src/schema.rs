@@ -76,11 +76,58 @@ pub struct Update {
 }
 
 impl Schema {
+    /// The family of the ops that plugins declare.
+    pub const OWN: &str = "own";
+
+    /// The declaration of a plugin's own op, from each input's name and whether it is optional, and
+    /// each attribute's name, kind and whether it is required. It is never freed.
+    #[doc(hidden)]
+    pub fn own<'a>(
+        name: &str,
+        meaning: &str,
+        inputs: impl Iterator<Item = (&'a str, bool)>,
+        attrs: impl Iterator<Item = (&'a str, AttrKind, bool)>,
+    ) -> &'static Self {
+        let keep = |text: &str| &*text.to_owned().leak();
+        let inputs = inputs.map(|(name, optional)| InputSchema { name: keep(name), optional });
+        let attrs = attrs.map(|(name, kind, required)| AttrSchema {
+            name: keep(name),
+            kind,
+            required,
+            default: || None,
+        });
+        Box::leak(Box::new(Self {
+            name: keep(name),
+            family: Self::OWN,
+            meaning: keep(meaning),
+            inputs: Vec::from_iter(inputs).leak(),
+            attrs: Vec::from_iter(attrs).leak(),
+            updates: &[],
+        }))
+    }
+
     /// The op with this name; else an error that suggests the nearest one.
     pub fn find(name: &str) -> Result<&'static Schema, OpError> {
-        SCHEMAS.iter().find(|schema| schema.name == name).ok_or_else(|| {
-            let names = SCHEMAS.iter().map(|schema| schema.name);
-            OpError::new(format!("unknown op {name:?}{}", suggestion(name, names)))
+        Self::find_among(name, SCHEMAS.iter())
+    }
+
+    /// As [`Self::find`], among these ops.
+    pub fn find_among(
+        name: &str,
+        mut schemas: impl Iterator<Item = &'static Schema> + Clone,
+    ) -> Result<&'static Schema, OpError> {
+        let names = schemas.clone().map(|schema| schema.name);
+        schemas.find(|schema| schema.name == name).ok_or_else(|| {
+            let hint = match name.split_once('.') {
+                Some((vendor, _)) => {
+                    let siblings = names.filter(|other| other.split('.').next() == Some(vendor));
+                    Some(suggestion(name, siblings))
+                        .filter(|hint| !hint.is_empty())
+                        .unwrap_or_else(|| "; no loaded plugin declares it".to_owned())
+                }
+                None => suggestion(name, names),
+            };
+            OpError::new(format!("unknown op {name:?}{hint}"))
         })
     }
 
@@ -90,7 +137,7 @@ impl Schema {
     }
 
     /// Refuses surplus inputs and unknown attributes.
-    pub(crate) fn admit(&self, inputs: usize, attrs: &Attrs) -> Result<(), OpError> {
+    pub fn admit(&self, inputs: usize, attrs: &Attrs) -> Result<(), OpError> {
         ensure!(
             inputs <= self.inputs.len(),
             "got {inputs} inputs, but it takes {}",

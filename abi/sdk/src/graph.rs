@@ -110,8 +110,12 @@ pub struct Node {
 }
 
 impl Node {
-    /// The typed view. It refuses an op or an attribute that this SDK does not know.
+    /// The typed view. It refuses a plugin's own op, and an op or an attribute that this SDK does
+    /// not know.
     pub fn op(&self) -> Result<Op<&Tensor>, Refusal> {
+        if self.op.contains('.') {
+            return Err(Refusal::NoKernel);
+        }
         Ok(Op::parse(&self.op, self.inputs.iter().map(Option::as_ref), &self.attrs)?)
     }
 

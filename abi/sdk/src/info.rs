@@ -85,6 +85,17 @@ pub struct DeviceInfo {
     pub buffers: BufferInfo,
 }
 
+impl DeviceInfo {
+    /// A device with one heap, whose buffers are aligned to 64 bytes and reached only by `write` and
+    /// `read`. Set the other fields with `..DeviceInfo::new(…)`.
+    pub fn new(name: &str, kind: DeviceKind, heap: Heap) -> Self {
+        let buffers =
+            BufferInfo { alignment: 64, max_size: heap.size, host_visible: false, host_import: None };
+        let (uuid, driver, features) = (None, "none".to_owned(), Vec::new());
+        Self { name: name.to_owned(), kind, uuid, driver, features, heaps: vec![heap], buffers }
+    }
+}
+
 /// What a buffer is for. It is a hint: every call works on every buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Usage {

@@ -67,6 +67,8 @@ pub struct Case {
     pub types: Vec<TensorType>,
     /// In running order.
     pub nodes: Vec<Node>,
+    /// A plugin's own op, which the device runs in place of `nodes`, its decomposition.
+    pub(crate) own: Option<Node>,
     pub(crate) leaves: Vec<Leaf>,
     /// The tensors that are read back and compared.
     pub(crate) outputs: Vec<Id>,
@@ -83,7 +85,12 @@ impl Case {
 
     /// Whether it is about `op`: alone, or as part of a pattern.
     pub fn tests(&self, op: &str) -> bool {
-        self.group == op || self.nodes.iter().any(|node| node.op == op)
+        self.group == op || self.device_nodes().iter().any(|node| node.op == op)
+    }
+
+    /// The nodes that the device runs.
+    pub(crate) fn device_nodes(&self) -> &[Node] {
+        self.own.as_ref().map_or(&self.nodes, std::slice::from_ref)
     }
 
     /// The tensors that no node computes. Each `draw` gives other values of the same kind.
@@ -111,7 +118,7 @@ impl fmt::Display for Case {
             };
             write!(f, "t{id} = {role}{} {values}{layout}; ", self.types[*id])?;
         }
-        for Node { op, inputs, attrs, results } in &self.nodes {
+        for Node { op, inputs, attrs, results } in self.device_nodes() {
             let inputs = inputs.iter().map(|input| input.map_or("-".into(), |id| list(&[id])));
             let attrs = attrs.iter().map(|(name, value)| format!("{name}: {value}"));
             let arguments = Vec::from_iter(inputs.chain(attrs)).join(", ");

@@ -22,24 +22,31 @@ pub(crate) fn judge(
     mut run: Run,
     is_reduced: impl Fn(&Node) -> bool,
 ) -> Verdict {
+    if case.own.is_some() && case.nodes.is_empty() && run.is_ok() {
+        let why = "it kept within its tensors, but has no decomposition to be compared with";
+        return Verdict::Unsupported(format!("{}: {why}", case.group));
+    }
     let mut known: HashMap<Id, Array> = data.into_iter().collect();
     let mut noise = vec![0.0; case.types.len()];
     for node in &case.nodes {
-        let failed = |error| Verdict::Failed(Failure { op: node.op.to_owned(), error });
+        let blamed = case.own.as_ref().unwrap_or(node);
+        let failed = |error| Verdict::Failed(Failure { op: blamed.op.to_owned(), error });
         let op = node.bind(|id| &known[&id]);
         let answers = match oracle::evaluate(&op, &case.result_types(node)) {
             Ok(answers) => answers,
-            Err(BadIndex) => return refused(node, &run).map_or_else(failed, |()| Verdict::Passed),
+            Err(BadIndex) => {
+                return refused(blamed, &run).map_or_else(failed, |()| Verdict::Passed);
+            }
         };
         let inherited = node.inputs.iter().flatten().map(|&id| noise[id]).sum();
         let mut results = Vec::new();
         for (result, (&id, answer)) in node.results.iter().zip(answers).enumerate() {
             let own = tolerance::of(&op, result, &answer.stored.shape);
-            let tolerance = adjust(own, case, &answer, inherited, is_reduced(node));
+            let tolerance = adjust(own, case, &answer, inherited, is_reduced(blamed));
             match run.as_mut().ok().and_then(|outputs| outputs.remove(&id)) {
                 Some(got) => match compare(&got, &answer, &tolerance) {
                     Ok(()) => results.push((id, got)),
-                    Err(error) => return failed(format!("t{id} from {}: {error}", node.op)),
+                    Err(error) => return failed(format!("t{id} from {}: {error}", blamed.op)),
                 },
                 None => {
                     if let Tolerance::Within(limit, _) = tolerance {

@@ -1,16 +1,15 @@
 //! The conformance kit: it runs seeded [`cases`] on a device and holds the results against an f64
 //! [`oracle`].
 //!
-//! ```no_run
+//! ```
 //! # fn main() -> opdock::Result<()> {
 //! use opdock_check::{Target, Verdict, cases};
 //!
-//! let registry = opdock::Registry::builder().plugin("libmy_plugin.so").build()?;
-//! let target = Target::new(&registry, "mine:0", Vec::new());
-//! for case in cases::all(0, false).iter().filter(|case| case.tests("mul_mat")) {
-//!     if let Verdict::Failed(failure) = target.check(case, || ()) {
-//!         panic!("{case}: {}", failure.error);
-//!     }
+//! // For a plugin of your own, `Registry::builder().plugin("libmine.so")`.
+//! let registry = opdock::Registry::discover()?;
+//! let target = Target::new(&registry, "cpu:0", Vec::new());
+//! for case in cases::all(0, false).iter().filter(|case| case.group == "relu") {
+//!     assert_eq!(target.check(case, || ()), Verdict::Passed, "{case}");
 //! }
 //! # Ok(()) }
 //! ```

@@ -19,7 +19,6 @@ pub struct Target<'a> {
 }
 
 /// A case as a graph.
-#[derive(Default)]
 struct Built {
     graph: Graph,
     values: HashMap<Id, Value>,
@@ -29,8 +28,8 @@ struct Built {
 }
 
 impl Built {
-    fn new(case: &Case, data: &[(Id, Array)]) -> Result<Self> {
-        let Self { mut graph, mut values, mut inputs, mut states } = Self::default();
+    fn new(mut graph: Graph, case: &Case, data: &[(Id, Array)]) -> Result<Self> {
+        let (mut values, mut inputs, mut states) = (HashMap::new(), Vec::new(), Vec::new());
         for (leaf, (id, array)) in case.leaves.iter().zip(data) {
             let (name, Array { ty, bytes }) = (format!("t{id}"), leaf.layout.store(array.clone()));
             let storage = match leaf.role {
@@ -46,8 +45,9 @@ impl Built {
             };
             values.insert(*id, leaf.layout.view(storage, array, |op| graph.op(op))?);
         }
-        for node in &case.nodes {
-            let first = graph.named(node.name()).op(node.bind(|id| values[&id]))?;
+        for node in case.device_nodes() {
+            let operands = Vec::from_iter(node.inputs.iter().map(|id| id.map(|id| values[&id])));
+            let first = graph.named(node.name()).node(node.op, &operands, &node.attrs)?;
             for (index, &id) in node.results.iter().enumerate() {
                 values.insert(id, graph.result(first, index)?);
             }
@@ -107,7 +107,7 @@ impl<'a> Target<'a> {
 
     fn try_check(&self, case: &Case, ran: impl FnOnce()) -> Result<Verdict> {
         let data = case.data(0);
-        let built = Built::new(case, &data)?;
+        let built = Built::new(self.registry.graph(), case, &data)?;
         let workspace = self.registry.workspace(&self.policy)?;
         let plan = workspace.plan(&built.graph, case.outputs.iter().map(|id| built.values[id]))?;
         let mut session = plan.compile()?;

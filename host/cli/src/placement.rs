@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use opdock::{Bytes, Plan};
+use opdock::{Bytes, Plan, Progress};
 use opdock_models::Context;
 
 use crate::output;
@@ -25,11 +25,17 @@ pub fn load(context: &mut Context, tokens: usize) -> Result<()> {
             "{device} runs {parts} ({weights} of weights, {cache} of cache)"
         ));
     }
+    Ok(context.prepare(tokens, progress())?)
+}
+
+/// Shows a bar for the loading of weights, then for compiling, until it is dropped.
+pub fn progress() -> impl FnMut(Progress) {
     let bar = output::progress_bar().with_message("loading");
-    Ok(context.prepare(tokens, |progress| {
+    move |progress| {
+        bar.set_message(if progress.done < progress.total { "loading" } else { "compiling" });
         bar.set_length(progress.total as u64);
         bar.set_position(progress.done as u64);
-    })?)
+    }
 }
 
 /// The layer that a node or tensor named `blk.N.rest` is in.

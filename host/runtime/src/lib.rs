@@ -3,7 +3,7 @@
 //! A [`Registry`] finds the plugins. A [`Graph`] says what to compute. A [`Plan`] says where, after
 //! asking each device what it supports. A [`Session`] is that plan, compiled once for replay.
 //!
-//! ```no_run
+//! ```
 //! # fn main() -> opdock::Result<()> {
 //! use opdock::{Array, DType, Graph, Registry};
 //!
@@ -44,12 +44,16 @@ pub use error::{Error, Result};
 pub use graph::{Array, Constant, Data, Element, Graph, GraphNode, Origin, State, Value};
 pub use opdock_ops as ops;
 pub use opdock_ops::{Attr, Attrs, Binary, DType, Dims, Op, TensorType, Unary};
+#[doc(hidden)]
+pub use opdock_sdk::SOURCES as SDK_SOURCES;
 pub use opdock_sdk::{
     BufferInfo, DeviceInfo, DeviceKind, ErrorKind, Heap, HostImport, Precision, ProfileMode,
 };
 pub use plan::{Estimate, MemoryUse, Plan, PlannedCopy, PlannedNode};
-pub use registry::{Builder, Device, Plugin, PluginOption, Registry, Skipped, Support, run_probe};
-pub use run::{Bindings, BoundSession, GroupInfo, Progress, Run, Session, Span};
+pub use registry::{
+    Builder, Device, OwnOp, Plugin, PluginOption, Registry, Skipped, Support, run_probe,
+};
+pub use run::{Bindings, BoundSession, GroupInfo, Progress, RawMemory, Run, Session, Span};
 pub use self_test::SelfTest;
 pub use workspace::{Canceller, Loaded, Policy, Workspace};
 

@@ -242,8 +242,11 @@ fn a_long_chain_written_backwards_is_sorted() {
     let text = format!(
         r#"{{"inputs": {{"n0": {{"dtype": "f32", "shape": []}}}}, "nodes": [{nodes}], "outputs": ["n{LEN}"]}}"#
     );
-    let built =
-        text.parse::<GraphFile>().unwrap().build(|_| unreachable!("it has no constant")).unwrap();
+    let built = text
+        .parse::<GraphFile>()
+        .unwrap()
+        .build(opdock::Graph::new(), |_| unreachable!("it has no constant"))
+        .unwrap();
     assert!(
         built.graph.nodes().iter().zip(1..).all(|(node, index)| node.name == format!("n{index}"))
     );
@@ -274,7 +277,9 @@ fn a_damaged_graph_file_never_panics() {
         words
             .concat()
             .parse::<GraphFile>()
-            .and_then(|file| file.build(|input| opdock::Array::zeros(input.ty.clone())))
+            .and_then(|file| {
+                file.build(opdock::Graph::new(), |input| opdock::Array::zeros(input.ty.clone()))
+            })
             .is_ok()
     };
     assert!((1..5000).contains(&(0..5000).filter(|_| builds()).count()));

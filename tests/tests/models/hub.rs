@@ -4,6 +4,7 @@ use std::fs;
 use std::net::TcpListener;
 use std::path::PathBuf;
 
+use opdock_models::{Error, Hub};
 use opdock_tests::gguf::Gguf;
 use opdock_tests::hub::{COMMIT, TestHub};
 use opdock_tests::{Opdock, opdock};
@@ -140,4 +141,22 @@ fn a_hub_that_cannot_serve_is_one_line() {
     load().fails_with(&["cannot reach the hub", &endpoint]);
     drop(silent);
     load().fails_with(&["cannot reach the hub", &endpoint]);
+}
+
+#[test]
+fn a_download_can_be_cancelled_and_resumed() {
+    let (setup, canceller) = (Setup::new(), opdock::Canceller::new());
+    let (endpoint, cache) = (setup.hub.endpoint.clone(), Some(setup.home.path().join("hub")));
+    let hub = Hub { endpoint, cache, offline: false, ..Hub::from_env() };
+    let hub = hub.with_canceller(canceller.clone());
+    let stopped = hub.resolve(GGUF, &mut |progress| {
+        if progress.done > 0 {
+            canceller.cancel();
+        }
+    });
+    assert!(matches!(stopped, Err(Error::Runtime(opdock::Error::Cancelled))), "{stopped:?}");
+    assert!(!setup.snapshot("tiny.gguf").exists());
+    canceller.resume();
+    hub.resolve(GGUF, &mut |_| ()).unwrap();
+    setup.assert_cached("tiny.gguf");
 }

@@ -4,6 +4,7 @@ mod architectures;
 mod batching;
 mod files;
 mod formats;
+mod generating;
 mod hub;
 mod plans;
 mod reference;

@@ -1,8 +1,10 @@
 //! Extensions: optional tables that are found by name. A changed table takes a new name.
 
+mod ops;
 mod planning;
 mod running;
 
+pub use ops::*;
 pub use planning::*;
 pub use running::*;
 

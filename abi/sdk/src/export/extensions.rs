@@ -1,14 +1,15 @@
 //! The extensions' tables. Each public function gives its table if `name` asks for it.
 
 use std::ffi::c_void;
+use std::sync::OnceLock;
 
 use opdock_abi::ext::{self, Extension};
 use opdock_abi::{self as abi, Call, Sink, Slice, Status};
 
-use super::{from_handle, into_handle, on_device};
-use crate::wire::{Bump, Code, Wire, copy_all};
+use super::{answer, from_handle, into_handle, on_device};
+use crate::wire::{Bump, Code, Wire, copy_all, lend_all};
 use crate::{
-    Async, Cost, Error, HostMemory, Import, Node, PackWeights, Prepare, Profile, ProfileMode,
+    Async, Cost, Error, HostMemory, Import, Node, OwnOps, PackWeights, Prepare, Profile, ProfileMode,
     Tensor,
 };
 
@@ -221,6 +222,54 @@ unsafe extern "C" fn send_timings<D: Profile>(
                     seconds: timing.seconds,
                 });
             }
+            Ok(())
+        })
+    }
+}
+
+/// The `op_schema` extension.
+pub fn op_schema<D: OwnOps>(name: &[u8]) -> Option<*const c_void> {
+    struct Declared(ext::OpSchema);
+    // SAFETY: the table is never changed, and what it points at is never freed.
+    unsafe impl Send for Declared {}
+    // SAFETY: as above.
+    unsafe impl Sync for Declared {}
+    // A library exports one plugin, so one table serves.
+    static TABLE: OnceLock<Declared> = OnceLock::new();
+
+    let declare = || {
+        let ops = std::panic::catch_unwind(D::ops).unwrap_or_default().leak();
+        let ops = lend_all(ops, Box::leak(Box::default()));
+        Declared(ext::OpSchema { ops, infer: Some(infer::<D>), decompose: Some(decompose::<D>) })
+    };
+    offer(name, &TABLE.get_or_init(declare).0)
+}
+
+unsafe extern "C" fn infer<D: OwnOps>(
+    node: *const abi::Node,
+    out: Sink<ext::TensorType>,
+    call: *const Call,
+) -> Status {
+    // SAFETY: the pointers are lent for the call.
+    unsafe {
+        answer(call, || {
+            D::infer(&Node::copy(&*node)?)?.iter().for_each(|ty| out.send(&ty.lend(&Bump::new())));
+            Ok(())
+        })
+    }
+}
+
+unsafe extern "C" fn decompose<D: OwnOps>(
+    node: *const abi::Node,
+    out: Sink<ext::Step>,
+    call: *const Call,
+) -> Status {
+    // SAFETY: the pointers are lent for the call.
+    unsafe {
+        answer(call, || {
+            let steps = D::decompose(&Node::copy(&*node)?);
+            let steps = steps.ok_or_else(|| Error::unsupported("it has no decomposition"))?;
+            steps.iter().for_each(|step| out.send(&step.lend(&Bump::new())));
             Ok(())
         })
     }

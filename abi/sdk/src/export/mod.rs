@@ -21,7 +21,7 @@ use crate::{Buffers, Device, Error, Plugin, Result};
 
 /// Exports a [`Plugin`](crate::Plugin) from a `cdylib`, with the extensions that its device
 /// implements: `export!(Mine)`, or with any of
-/// `export!(Mine: prepare, pack_weights, cost, host_import, r#async, profile)`.
+/// `export!(Mine: prepare, pack_weights, cost, host_import, r#async, profile, op_schema)`.
 #[macro_export]
 macro_rules! export {
     ($plugin:ty $(: $($extension:ident),+)?) => {

@@ -7,11 +7,11 @@ use super::{Bump, Code, Wire, copy_all, lend_all, unknown};
 use crate::{BufferId, Error, Fusion, Group, Node, Result, Role, Scratch, Subgraph, Tensor};
 
 /// A `usize` is a `u64` on every target that opdock builds for.
-fn lend_sizes(sizes: &[usize]) -> Slice<u64> {
+pub(super) fn lend_sizes(sizes: &[usize]) -> Slice<u64> {
     Slice { data: sizes.as_ptr().cast(), len: sizes.len() as u64 }
 }
 
-fn copy_sizes(sizes: &[u64]) -> Dims {
+pub(super) fn copy_sizes(sizes: &[u64]) -> Dims {
     sizes.iter().map(|&size| size as usize).collect()
 }
 
@@ -70,7 +70,7 @@ impl Wire for Option<Tensor> {
     }
 }
 
-fn lend_attr((name, value): (&str, &Attr)) -> abi::Attr {
+pub(super) fn lend_attr((name, value): (&str, &Attr)) -> abi::Attr {
     let blank = abi::Attr {
         name: Str::of(name),
         kind: AttrKind(u32::MAX),
@@ -91,7 +91,7 @@ fn lend_attr((name, value): (&str, &Attr)) -> abi::Attr {
 
 /// # Safety
 /// Every pointer in `raw` is null or valid.
-unsafe fn copy_attr(raw: &abi::Attr) -> Result<(String, Attr)> {
+pub(super) unsafe fn copy_attr(raw: &abi::Attr) -> Result<(String, Attr)> {
     // SAFETY: the caller's promise.
     unsafe {
         let value = match raw.kind {

@@ -2,6 +2,7 @@
 
 mod graph;
 mod info;
+mod own_ops;
 
 pub use bumpalo::Bump;
 use opdock_abi::{Slice, Str};

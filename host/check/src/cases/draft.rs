@@ -24,6 +24,9 @@ impl Draft {
 
     /// Every result that no node reads becomes an output.
     pub fn finish(mut self) -> Case {
+        if let Some(own) = &self.case.own {
+            return Case { outputs: own.results.clone(), ..self.case };
+        }
         let nodes = &self.case.nodes;
         let is_read = |id: &Id| nodes.iter().any(|node| node.inputs.contains(&Some(*id)));
         let results = nodes.iter().flat_map(|node| node.results.iter().copied());
@@ -43,6 +46,17 @@ impl Draft {
     pub fn read_intermediates(&mut self, share: f64) {
         let results = self.case.nodes.iter().flat_map(|node| node.results.iter().copied());
         self.case.outputs.extend(results.filter(|_| self.rng.f64() < share));
+    }
+
+    /// Has the device run this one node, in place of all those so far.
+    pub fn stand_in(&mut self, own: Node) {
+        self.case.own = Some(own);
+    }
+
+    /// A tensor that is no leaf, and that no node so far computes.
+    pub fn tensor(&mut self, ty: TensorType) -> Id {
+        self.case.types.push(ty);
+        self.case.types.len() - 1
     }
 
     /// Demands that the results be exact.
@@ -83,8 +97,7 @@ impl Draft {
     }
 
     pub fn leaf(&mut self, role: Role, ty: TensorType, values: Values, layout: Layout) -> Id {
-        let id = self.case.types.len();
-        self.case.types.push(ty);
+        let id = self.tensor(ty);
         self.case.leaves.push(Leaf { id, role, values, layout });
         id
     }

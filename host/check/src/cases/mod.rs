@@ -8,6 +8,7 @@ mod images;
 mod large;
 mod model;
 mod movement;
+mod own;
 mod products;
 mod recurrent;
 mod rows;
@@ -21,6 +22,7 @@ use opdock_ops::DType;
 use crate::Case;
 use draft::Draft;
 pub use model::of_graphs;
+pub use own::of_own_ops;
 
 const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 const INTEGERS: [DType; 2] = [DType::I32, DType::I64];

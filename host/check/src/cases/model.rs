@@ -23,7 +23,7 @@ pub fn of_graphs(graphs: &[Graph], seed: u64) -> Vec<Case> {
             for part in graph.nodes().chunk_by(|_, next| !starts_part(next)) {
                 for share in [0.0, 1.0] {
                     suite.add("model", 1, |case| {
-                        copy(case, graph, part);
+                        copy(case, graph, part, &mut HashMap::new());
                         case.read_intermediates(share);
                     });
                 }
@@ -36,8 +36,13 @@ fn type_of(graph: &Graph, value: Value) -> &TensorType {
     graph.ty(value).expect("the value is the graph's")
 }
 
-fn copy(case: &mut Draft, graph: &Graph, part: &[GraphNode]) {
-    let mut ids: HashMap<Value, Id> = HashMap::new();
+/// Adds these nodes to a case, and a leaf for each input that `ids` lacks.
+pub(super) fn copy(
+    case: &mut Draft,
+    graph: &Graph,
+    part: &[GraphNode],
+    ids: &mut HashMap<Value, Id>,
+) {
     for node in part {
         let op = node.op().expect("a graph's nodes are valid");
         let mut operand = |value: Value| {
@@ -67,7 +72,7 @@ fn copy(case: &mut Draft, graph: &Graph, part: &[GraphNode]) {
 }
 
 /// Values that make sense for `value` as an input of `op`.
-fn values_for(graph: &Graph, op: &Op<Value>, value: Value) -> Values {
+pub(super) fn values_for(graph: &Graph, op: &Op<Value>, value: Value) -> Values {
     let (ty, shape) = (type_of(graph, value), |value| &type_of(graph, value).shape);
     let last = |count: usize| Values::indices((0..ty.len()).map(|i| count - 1 - i % count));
     match *op {

@@ -122,7 +122,7 @@ fn time_graph(
     /// A run is as many replays as take about this long, so that a tiny graph is not timed by one.
     const RUN_SECONDS: f64 = 0.05;
 
-    let loaded = Loaded::seeded(path, 0)?;
+    let loaded = Loaded::seeded(path, &profiler.registry, 0)?;
     let mut session = loaded.plan(&profiler.workspace)?.compile()?;
     let mut run = session.start();
     loaded.write_inputs(&mut run)?;

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
-use opdock_models::{ContextOptions, Message, Tokenizer};
+use opdock_models::{ContextOptions, Generator, Message, Tokenizer};
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, DefaultEditor};
 use serde_json::json;
 
 use crate::global::Global;
 use crate::model::{ModelArgs, holding};
-use crate::reply::{Generator, ReplyArgs};
+use crate::reply::{self, ReplyArgs};
 use crate::{output, placement};
 
 #[derive(clap::Args)]
@@ -28,7 +28,7 @@ pub struct Args {
 
 pub fn run(args: &Args, global: &Global) -> Result<()> {
     let (workspace, model) = (global.workspace()?, args.model.open()?);
-    let tokenizer = Tokenizer::load(model.checkpoint())?;
+    let tokenizer = Arc::new(Tokenizer::load(model.checkpoint())?);
     ensure!(
         tokenizer.has_chat_template(),
         "the model has no chat template; `run` continues plain text"
@@ -40,7 +40,7 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
     placement::load(&mut context, 1)?;
     // Old turns make way for a reply of this length.
     let room = context.length() - args.reply.max_tokens.min(context.length() / 4);
-    let mut generator = Generator::new(context, &tokenizer, &args.reply, !global.json);
+    let mut generator = Generator::new(context, Arc::clone(&tokenizer), args.reply.sampling());
 
     let interrupted = Arc::new(AtomicBool::new(false));
     signal_hook::flag::register(signal_hook::consts::SIGINT, Arc::clone(&interrupted))?;
@@ -75,9 +75,10 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
             output::note("note: the context is full, so the oldest turns are forgotten");
         }
         interrupted.store(false, Ordering::Relaxed);
+        generator.expect_prefix(conversation.lasting(&asked, &prompt)?);
         let reply =
-            generator.reply(&prompt, conversation.lasting(&asked, &prompt)?, &interrupted)?;
-        reply.report();
+            reply::generate(&mut generator, &prompt, &args.reply, !global.json, &interrupted)?;
+        reply::report(&reply);
         if !reply.tokens.is_empty() {
             conversation.turns.push([asked, Message::new("assistant", reply.text)]);
         }

@@ -34,11 +34,11 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, global: &Global) -> Result<()> {
-    let loaded = match &args.inputs {
-        Some(inputs) => Loaded::with_inputs(&args.graph, inputs)?,
-        None => Loaded::seeded(&args.graph, args.seed)?,
-    };
     let mut profiler = args.profile.start(global)?;
+    let loaded = match &args.inputs {
+        Some(inputs) => Loaded::with_inputs(&args.graph, &profiler.registry, inputs)?,
+        None => Loaded::seeded(&args.graph, &profiler.registry, args.seed)?,
+    };
     let mut session = loaded.plan(&profiler.workspace)?.compile()?;
     let mut run = session.start();
     loaded.write_inputs(&mut run)?;

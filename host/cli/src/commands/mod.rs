@@ -10,6 +10,7 @@ mod exec;
 mod export;
 mod inspect;
 mod logits;
+mod new_plugin;
 mod ops;
 mod perplexity;
 mod plan;
@@ -52,6 +53,8 @@ pub enum Command {
     Supports(supports::Args),
     /// Test the devices against an f64 oracle, with the conformance kit
     Check(check::Args),
+    /// Write a small, complete plugin as a project to start from
+    NewPlugin(new_plugin::Args),
     /// Name the first node of a model or a graph file where two devices disagree
     Diff(diff::Args),
     /// Gather what a bug report needs: versions, drivers, heaps, options and the plan
@@ -76,6 +79,7 @@ impl Command {
             Self::Ops(args) => ops::run(&args, global),
             Self::Supports(args) => supports::run(&args, global),
             Self::Check(args) => check::run(&args, global),
+            Self::NewPlugin(args) => new_plugin::run(&args, global),
             Self::Diff(args) => diff::run(&args, global),
             Self::Report(args) => report::run(&args, global),
         }

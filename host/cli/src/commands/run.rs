@@ -4,14 +4,14 @@ use std::io::{self, IsTerminal};
 use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result, ensure};
-use opdock_models::{Message, Tokenizer};
+use opdock_models::{Generator, Message, Tokenizer};
 use serde_json::json;
 
 use crate::global::Global;
 use crate::model::{ModelArgs, holding};
 use crate::placement;
 use crate::profile::ProfileArgs;
-use crate::reply::{Generator, ReplyArgs};
+use crate::reply::{self, ReplyArgs};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -52,8 +52,9 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
     let mut context = model.context(profiler.workspace.clone(), options)?;
     placement::load(&mut context, prompt.len())?;
 
-    let mut generator = Generator::new(context, &tokenizer, &args.reply, !global.json);
-    let reply = generator.reply(&prompt, 0, &AtomicBool::new(false))?;
+    let mut generator = Generator::new(context, tokenizer.into(), args.reply.sampling());
+    let never = AtomicBool::new(false);
+    let reply = reply::generate(&mut generator, &prompt, &args.reply, !global.json, &never)?;
     profiler.keep_first(prompt.len().div_ceil(options.batch), "prefill");
     profiler.keep("decode");
     profiler.finish(global.json.then(|| {
@@ -67,7 +68,7 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
             "decode_tps": reply.decode.per_second(),
         })
     }))?;
-    reply.report();
+    reply::report(&reply);
     Ok(())
 }
 

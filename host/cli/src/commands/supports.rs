@@ -1,9 +1,9 @@
 //! `opdock supports`: asks each device about one node.
 
-use anyhow::{Context, Result};
-use opdock::ops::Schema;
-use opdock::{Attrs, Device, Precision, Support, TensorType};
-use serde_json::{Value as Json, json};
+use anyhow::{Context, Result, ensure};
+use opdock::file::Operands;
+use opdock::{Device, Precision, Support, TensorType};
+use serde_json::json;
 
 use crate::global::Global;
 use crate::output;
@@ -13,22 +13,15 @@ pub struct Args {
     /// The op's name
     op: String,
     /// Each input, such as f16[256,16], or null for an optional one that is left out
-    #[arg(value_parser = parse_input)]
+    #[arg(value_parser = Operands::input)]
     inputs: Vec<Input>,
     /// An attribute, such as eps=1e-5 or stride=2,2; may be repeated
     #[arg(long, value_name = "NAME=VALUE", value_parser = parse_attr)]
-    attr: Vec<(String, Json)>,
+    attr: Vec<String>,
 }
 
 /// An input's type, unless the input is left out.
 type Input = Option<TensorType>;
-
-/// A node to ask about.
-pub struct Question {
-    op: &'static str,
-    inputs: Vec<Input>,
-    attrs: Attrs,
-}
 
 /// A device's yes or no, with the reason for a no.
 #[derive(PartialEq)]
@@ -37,33 +30,10 @@ pub struct Answer {
     pub reason: Option<String>,
 }
 
-impl Question {
-    pub fn new(
-        schema: &'static Schema,
-        inputs: Vec<Input>,
-        attrs: Vec<(String, Json)>,
-    ) -> Result<Self> {
-        // On a command line, a list of one integer is written as that integer.
-        let takes_list = |name: &str| {
-            schema
-                .attrs
-                .iter()
-                .any(|attr| attr.name == name && attr.kind == opdock::ops::AttrKind::Ints)
-        };
-        let listed = |(name, value): (String, Json)| {
-            let value = if value.is_number() && takes_list(&name) { json!([value]) } else { value };
-            (name, value)
-        };
-        Ok(Self {
-            op: schema.name,
-            inputs,
-            attrs: opdock::file::attrs(schema, &attrs.into_iter().map(listed).collect())?,
-        })
-    }
-
+impl Answer {
     /// An error means that the node itself is not valid.
-    pub fn ask(&self, device: &Device) -> opdock::Result<Answer> {
-        Ok(match device.supports(self.op, &self.inputs, &self.attrs)? {
+    pub fn of(device: &Device, op: &str, node: &Operands) -> opdock::Result<Self> {
+        Ok(match device.supports(op, &node.inputs, &node.attrs)? {
             Support::Yes(Precision::Full) => Answer { supported: true, reason: None },
             Support::Yes(Precision::Reduced) => {
                 Answer { supported: true, reason: Some("with reduced precision".into()) }
@@ -74,14 +44,13 @@ impl Question {
 }
 
 pub fn run(args: &Args, global: &Global) -> Result<()> {
-    let question = Question::new(
-        Schema::find(&args.op.to_ascii_lowercase())?,
-        args.inputs.clone(),
-        args.attr.clone(),
-    )?;
-    let devices = global.devices(&global.registry()?)?;
-    let answers =
-        devices.iter().map(|device| Ok((device.id(), question.ask(device).context(question.op)?)));
+    let registry = global.registry()?;
+    let schema = registry.schema(&args.op.to_ascii_lowercase())?;
+    let attrs = Operands::attrs(schema, args.attr.iter().map(String::as_str))?;
+    let node = Operands { inputs: args.inputs.clone(), attrs };
+    let devices = global.devices(&registry)?;
+    let ask = |device| Answer::of(device, schema.name, &node).context(schema.name);
+    let answers = devices.iter().map(|device| Ok((device.id(), ask(device)?)));
     let answers = answers.collect::<Result<Vec<_>>>()?.into_iter();
     if global.json {
         let entry = |(id, answer): (_, Answer)| json!({ "id": id, "supported": answer.supported, "reason": answer.reason });
@@ -97,24 +66,7 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
     Ok(output::table(&answers.map(row).collect::<Vec<_>>())?)
 }
 
-pub fn parse_input(text: &str) -> Result<Input> {
-    if ["null", "none", "-"].contains(&text.to_ascii_lowercase().as_str()) {
-        return Ok(None);
-    }
-    let parts = text.trim().strip_suffix(']').and_then(|text| text.split_once('['));
-    let (dtype, extents) = parts.context("write it like f16[256,16]")?;
-    let extents = extents.split(',').map(str::trim).filter(|extent| !extent.is_empty());
-    let shape =
-        extents.map(|extent| extent.parse().with_context(|| format!("{extent:?} is no extent")));
-    Ok(Some(TensorType::new(dtype.trim().parse()?, shape.collect::<Result<Vec<usize>>>()?)))
-}
-
-/// A value is JSON, integers between commas, or else a word.
-pub fn parse_attr(text: &str) -> Result<(String, Json)> {
-    let (name, value) = text.split_once('=').context("write it as NAME=VALUE")?;
-    let value = value
-        .parse()
-        .or_else(|_| format!("[{value}]").parse())
-        .unwrap_or_else(|_| json!(value.trim()));
-    Ok((name.trim().to_owned(), value))
+fn parse_attr(text: &str) -> Result<String> {
+    ensure!(text.contains('='), "write it as NAME=VALUE");
+    Ok(text.to_owned())
 }

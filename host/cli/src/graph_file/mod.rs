@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use opdock::file::{BuiltGraph, FileInput, GraphFile, Role};
-use opdock::{Array, Graph, Plan, Run, Value, Workspace};
+use opdock::{Array, Graph, Plan, Registry, Run, Value, Workspace};
 
 use self::tensor_file::TensorFile;
 
@@ -20,16 +20,17 @@ pub struct Loaded {
 
 impl Loaded {
     /// With constants and state of zeros, and no other values: enough for a plan.
-    pub fn blank(path: &Path) -> Result<Self> {
+    pub fn blank(path: &Path, registry: &Registry) -> Result<Self> {
         let name = || path.display().to_string();
         let file = GraphFile::read(path).with_context(name)?;
-        let built = file.build(|input| Array::zeros(input.ty.clone())).with_context(name)?;
+        let zeros = |input: &FileInput| Array::zeros(input.ty.clone());
+        let built = file.build(registry.graph(), zeros).with_context(name)?;
         Ok(Self { file, built, inputs: Vec::new() })
     }
 
     /// With seeded random values.
-    pub fn seeded(path: &Path, seed: u64) -> Result<Self> {
-        Self::blank(path)?.filled(|built, value, input| {
+    pub fn seeded(path: &Path, registry: &Registry, seed: u64) -> Result<Self> {
+        Self::blank(path, registry)?.filled(|built, value, input| {
             // Each input has its own stream, so that the others and their order do not matter.
             let mix = |seed, byte| fastrand::Rng::with_seed(seed ^ u64::from(byte)).u64(..);
             let mut random = fastrand::Rng::with_seed(input.name.bytes().fold(mix(seed, 0), mix));
@@ -38,8 +39,8 @@ impl Loaded {
     }
 
     /// With the values in a safetensors file. State that it leaves out starts as zeros.
-    pub fn with_inputs(path: &Path, inputs: &Path) -> Result<Self> {
-        let blank = Self::blank(path)?;
+    pub fn with_inputs(path: &Path, registry: &Registry, inputs: &Path) -> Result<Self> {
+        let blank = Self::blank(path, registry)?;
         let name = || inputs.display().to_string();
         let bytes = std::fs::read(inputs).with_context(name)?;
         let tensors = TensorFile::parse(&bytes).with_context(name)?;
@@ -67,8 +68,8 @@ impl Loaded {
             }
         }
         let mut resident = resident.into_iter();
-        let built = file
-            .build(|_| Ok(resident.next().expect("one for each constant and state, in order")))?;
+        let next = |_: &_| Ok(resident.next().expect("one for each constant and state, in order"));
+        let built = file.build(Graph::with_own_ops(blank.graph.own_ops().to_vec()), next)?;
         let inputs = given.into_iter().map(|(index, array)| (built.inputs[index], array)).collect();
         Ok(Self { file, built, inputs })
     }

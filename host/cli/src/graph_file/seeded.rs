@@ -30,7 +30,11 @@ fn integers(graph: &Graph, value: Value, random: &mut Rng) -> Result<Box<dyn Fn(
         }
         let is_ours = |input: Value| forms.binary_search(&input).is_ok();
         let shape = |tensor| graph.ty(tensor).map(|ty| &ty.shape);
-        let limit = match node.op()? {
+        let Ok(op) = node.op() else {
+            // What a plugin's own op does with an integer is not known, but 0 is in any range.
+            return Ok(Box::new(|_| 0));
+        };
+        let limit = match op {
             Op::GetRows { table, .. } => shape(table)?[shape(table)?.len() - 2],
             Op::GetRowsBack { rows, .. } => rows,
             Op::CrossEntropyLoss { logits, .. } | Op::CrossEntropyLossBack { logits, .. } => {

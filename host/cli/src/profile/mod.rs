@@ -8,7 +8,7 @@ use std::fs::File;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use opdock::{Policy, ProfileMode, Span, Workspace};
+use opdock::{Policy, ProfileMode, Registry, Span, Workspace};
 use serde_json::Value as Json;
 
 use self::phase::Phase;
@@ -35,6 +35,7 @@ enum Mode {
 
 /// A workspace, and what has been timed there. Without either flag it times nothing.
 pub struct Profiler {
+    pub registry: Registry,
     pub workspace: Workspace,
     shown: Option<Mode>,
     trace: Option<(File, PathBuf)>,
@@ -50,7 +51,8 @@ impl ProfileArgs {
             Some(Mode::Ops) => Some(ProfileMode::Serial),
             mode => (mode.is_some() || self.trace.is_some()).then_some(ProfileMode::Overlapped),
         };
-        let workspace = global.registry()?.workspace(&Policy { profile, ..global.policy() })?;
+        let registry = global.registry()?;
+        let workspace = registry.workspace(&Policy { profile, ..global.policy() })?;
         let create = |path: &PathBuf| {
             let file =
                 File::create(path).with_context(|| format!("cannot write {}", path.display()));
@@ -58,6 +60,7 @@ impl ProfileArgs {
         };
         let trace = self.trace.as_ref().map(create).transpose()?;
         Ok(Profiler {
+            registry,
             workspace,
             shown: self.profile,
             trace,

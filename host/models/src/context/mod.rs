@@ -14,7 +14,7 @@ use self::steps::{StepBuilder, Steps};
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::net::{Bucket, Input, Placed, SAMPLING};
-use crate::sample::Candidate;
+use crate::sample::{Candidate, Sampling};
 
 /// A token to append to a sequence.
 #[derive(Clone, Copy, Debug)]
@@ -167,10 +167,21 @@ impl Context {
 
     /// Loads the weights, and compiles what [`Self::feed_top`] needs for this many tokens, ahead of
     /// time. Without [`ContextOptions::top_k`], that serves [`Self::feed`] too.
-    pub fn prepare(&mut self, tokens: usize, mut progress: impl FnMut(Progress)) -> Result<()> {
+    pub fn prepare(&mut self, tokens: usize, progress: impl FnMut(Progress)) -> Result<()> {
+        self.prepare_as(tokens, true, progress)
+    }
+
+    /// As [`Self::prepare`], for [`Self::feed_top`] or else for [`Self::feed`].
+    pub(crate) fn prepare_as(
+        &mut self,
+        tokens: usize,
+        top: bool,
+        mut progress: impl FnMut(Progress),
+    ) -> Result<()> {
+        let top_k = if top { self.top_k } else { 0 };
         for count in [tokens.min(self.batch), tokens % self.batch] {
             if count > 0 {
-                self.steps.compile(self.bucket(count, true, self.top_k), &mut progress)?;
+                self.steps.compile(self.bucket(count, true, top_k), &mut progress)?;
             }
         }
         Ok(())
@@ -243,7 +254,12 @@ impl Context {
         }
     }
 
-    fn check_prompt(&self, tokens: &[u32]) -> Result<()> {
+    /// Whether [`Self::feed_top`] gives every token that this sampling may draw.
+    pub(crate) fn serves(&self, sampling: &Sampling) -> bool {
+        self.top_k == 0 || (1..=self.top_k).contains(&sampling.candidates())
+    }
+
+    pub(crate) fn check_prompt(&self, tokens: &[u32]) -> Result<()> {
         if tokens.is_empty() {
             return Err(Error::Invalid("the prompt has no tokens".into()));
         }
@@ -316,7 +332,8 @@ impl Context {
         Bucket { tokens, one_row: last_only && tokens > 1, run_len: None, top_k }
     }
 
-    /// Runs one step of checked entries. If it fails, the sequences hold the tokens that they held.
+    /// Runs one step of checked entries. If it fails, the sequences hold the tokens that they held;
+    /// but a recurrent model that is cancelled in mid-step goes back to its marks.
     fn step(&mut self, entries: impl Iterator<Item = Entry>, bucket: Bucket) -> Result<()> {
         let length = self.length();
         self.pending.clear();
@@ -327,10 +344,27 @@ impl Context {
             let slot = sequence * length + position;
             self.pending.push(Placed { token, sequence, position, slot });
         }
-        self.steps.execute(bucket, &self.pending).inspect_err(|_| {
-            for placed in &self.pending {
-                self.sequences[placed.sequence].tokens.truncate(placed.position);
+        let Err(error) = self.steps.execute(bucket, &self.pending) else { return Ok(()) };
+        for placed in &self.pending {
+            self.sequences[placed.sequence].tokens.truncate(placed.position);
+        }
+        if matches!(error, Error::Runtime(opdock::Error::Cancelled)) {
+            self.recover()?;
+        }
+        Err(error)
+    }
+
+    /// Makes the cache usable after a step that was cut short. Of keys and values, that step wrote
+    /// only rows that are now past their sequences' ends.
+    fn recover(&mut self) -> Result<()> {
+        let states = self.steps.builder.cache.layers.iter().flatten();
+        let touched = states.filter(|state| self.steps.workspace.salvage(state)).count();
+        if touched > 0 && self.is_recurrent() {
+            for (index, Sequence { tokens, mark }) in self.sequences.iter_mut().enumerate() {
+                self.steps.restore(index, mark.as_ref())?;
+                tokens.truncate(mark.as_ref().map_or(0, |mark| mark.len));
             }
-        })
+        }
+        Ok(())
     }
 }

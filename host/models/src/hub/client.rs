@@ -107,6 +107,7 @@ impl<'a> Client<'a> {
         let mut buffer = vec![0; 1 << 16];
         loop {
             report(done, total);
+            self.heed_canceller()?;
             let len =
                 body.read(&mut buffer).map_err(|error| format!("{} ({error})", broke_off(done)))?;
             if len == 0 {
@@ -125,11 +126,16 @@ impl<'a> Client<'a> {
         }
     }
 
+    fn heed_canceller(&self) -> Result<(), String> {
+        if self.hub.canceller.is_cancelled() { Err("cancelled".into()) } else { Ok(()) }
+    }
+
     fn url(&self, path: &str) -> String {
         format!("{}{path}", self.hub.endpoint)
     }
 
     fn send(&self, mut request: RequestBuilder<WithoutBody>) -> Result<Response<Body>, String> {
+        self.heed_canceller()?;
         if let Some(token) = &self.hub.token {
             request = request.header("Authorization", format!("Bearer {token}"));
         }

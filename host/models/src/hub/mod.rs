@@ -7,6 +7,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use opdock::Canceller;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use self::cache::Cache;
@@ -48,6 +49,8 @@ pub struct Hub {
     pub lookup_timeout: Duration,
     /// How long the hub may be silent during a download.
     pub download_timeout: Duration,
+    /// What stops a download. The next attempt resumes it.
+    pub canceller: Canceller,
 }
 
 impl Hub {
@@ -77,7 +80,13 @@ impl Hub {
                 .is_some_and(|on| ["1", "on", "yes", "true"].contains(&&*on.to_lowercase())),
             lookup_timeout: seconds("HF_HUB_ETAG_TIMEOUT", 10),
             download_timeout: seconds("HF_HUB_DOWNLOAD_TIMEOUT", 30),
+            canceller: Canceller::new(),
         }
+    }
+
+    /// The same hub, whose downloads this canceller stops.
+    pub fn with_canceller(self, canceller: Canceller) -> Self {
+        Self { canceller, ..self }
     }
 
     /// The local path of `model`: a path as it stands, or `org/name` or `org/name/file.gguf` from
@@ -95,10 +104,11 @@ impl Hub {
         };
         let cache = Cache::open(self.cache.as_deref().ok_or_else(no_cache)?, name);
         let mut repository = Repository { name, cache, client: Client::new(self), progress };
-        match file {
+        let path = match file {
             Some(file) => repository.fetch_gguf(file),
             None => repository.fetch_folder(),
-        }
+        };
+        if self.canceller.is_cancelled() { Err(opdock::Error::Cancelled.into()) } else { path }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Graph files: a graph as JSON. docs/graphs.md describes the format.
 
+mod operands;
 mod order;
 mod parse;
 mod write;
@@ -10,7 +11,7 @@ use std::str::FromStr;
 
 use opdock_ops::{Attrs, OpError, TensorType, nearest};
 
-pub use self::parse::attrs;
+pub use self::operands::Operands;
 pub use self::write::write;
 use crate::error::invalid;
 use crate::{Array, Error, Graph, Result, State, Value};
@@ -98,9 +99,13 @@ impl GraphFile {
         &self.outputs
     }
 
-    /// Builds and validates the graph. `values` gives the contents of each constant and state.
-    pub fn build(&self, mut values: impl FnMut(&FileInput) -> Result<Array>) -> Result<BuiltGraph> {
-        let mut graph = Graph::new();
+    /// Adds the file's tensors and nodes to `graph`, which is [`Registry::graph`](crate::Registry::graph)
+    /// if they include a plugin's own op. `values` gives the contents of each constant and state.
+    pub fn build(
+        &self,
+        mut graph: Graph,
+        mut values: impl FnMut(&FileInput) -> Result<Array>,
+    ) -> Result<BuiltGraph> {
         let mut named = HashMap::new();
         let mut inputs = Vec::new();
         for input @ FileInput { name, ty, role } in &self.inputs {

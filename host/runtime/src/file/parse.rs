@@ -80,7 +80,8 @@ fn input(name: &str, json: &Json) -> Result<FileInput> {
 fn node(json: &Json) -> Result<FileNode> {
     let object = Object::new(json, &["name", "op", "inputs", "attrs", "device"])?;
     let op = object.require("op", "a name", Json::as_str)?.trim().to_ascii_lowercase();
-    let schema = Schema::find(&op)?;
+    // A plugin's own op is known only to the graph that the file is built into.
+    let schema = (!op.contains('.')).then(|| Schema::find(&op)).transpose()?;
     let operand = |json: &Json| if json.is_null() { Some(None) } else { name(json).map(Some) };
     Ok(FileNode {
         name: object.require("name", "text", name)?,
@@ -96,15 +97,16 @@ fn node(json: &Json) -> Result<FileNode> {
 }
 
 /// Reads an op's attributes as a graph file writes them.
-pub fn attrs(schema: &Schema, json: &Map<String, Json>) -> Result<Attrs> {
+pub fn attrs(schema: Option<&Schema>, json: &Map<String, Json>) -> Result<Attrs> {
     const MAX_ATTRS: usize = 64;
 
     if json.len() > MAX_ATTRS {
         return Err(invalid!("it has {} attributes, and the limit is {MAX_ATTRS}", json.len()));
     }
+    let declared = schema.map_or(&[][..], |schema| schema.attrs);
     let attr = |(name, json): (&String, &Json)| {
         let is_float =
-            schema.attrs.iter().any(|attr| attr.name == name && attr.kind == AttrKind::Float);
+            declared.iter().any(|attr| attr.name == name && attr.kind == AttrKind::Float);
         let attr = match json {
             Json::Bool(flag) => Some(Attr::Bool(*flag)),
             Json::Number(number) => integer(json)

@@ -16,7 +16,7 @@ mod tape;
 
 use self::tape::Tape;
 use crate::error::invalid;
-use crate::{DType, Graph, Op, Result, Value};
+use crate::{DType, Graph, GraphNode, Op, OwnOp, Result, Value};
 
 /// What a rule has done.
 enum Rule {
@@ -106,12 +106,34 @@ fn differentiate(tape: &mut Tape, index: usize) -> Result<()> {
     }
     let (node, first_new) = (node.clone(), tape.nodes().len());
     tape.start_scope(&format!("{}.grad", node.name));
+    let rule = match OwnOp::find(tape.own_ops(), node.schema.name)?.cloned() {
+        Some(own) => (own.decompose(tape, &node.inputs, &node.attrs)?)
+            .map_or(Rule::Refused("its plugin gives no decomposition"), Rule::StandIn),
+        None => standard_rule(tape, &node, &gradients)?,
+    };
+    match rule {
+        Rule::Given => Ok(()),
+        Rule::StandIn(results) => {
+            let added = first_new..tape.nodes().len();
+            tape.adopt(added.clone(), node.outputs[0]);
+            for (result, gradient) in results.into_iter().zip(gradients) {
+                gradient.map_or(Ok(()), |gradient| tape.give(result, |_| Ok(gradient)))?;
+            }
+            added.rev().try_for_each(|index| differentiate(tape, index))
+        }
+        Rule::Refused(why) => {
+            Err(invalid!("{} {:?} has no gradient: {why}", node.schema.name, node.name))
+        }
+    }
+}
+
+fn standard_rule(tape: &mut Tape, node: &GraphNode, gradients: &[Option<Value>]) -> Result<Rule> {
     let (op, y) = (node.op()?, node.outputs[0]);
     let g = match gradients[0] {
         Some(g) => g,
         None => tape.zeros_like(y)?,
     };
-    let rule = match (&op, node.schema.family) {
+    match (&op, node.schema.family) {
         (&Op::Unary { f, x }, _) => elementwise::unary(tape, f, x, y, g),
         (&Op::Binary { f, a, b }, _) => elementwise::binary(tape, f, [a, b], y, g),
         (Op::CrossEntropyLoss { .. }, _) | (_, "rows") => rows::rule(tape, op, y, g),
@@ -121,19 +143,5 @@ fn differentiate(tape: &mut Tape, index: usize) -> Result<()> {
         (_, "recurrent") => recurrent::rule(tape, op),
         (_, "images") => images::rule(tape, op, y, g),
         _ => Ok(IS_GRADIENT),
-    };
-    match rule? {
-        Rule::Given => Ok(()),
-        Rule::StandIn(results) => {
-            let added = first_new..tape.nodes().len();
-            tape.adopt(added.clone(), y);
-            for (result, gradient) in results.into_iter().zip(gradients) {
-                gradient.map_or(Ok(()), |gradient| tape.give(result, |_| Ok(gradient)))?;
-            }
-            added.rev().try_for_each(|index| differentiate(tape, index))
-        }
-        Rule::Refused(why) => {
-            Err(invalid!("{} {:?} has no gradient: {why}", node.schema.name, node.name))
-        }
     }
 }

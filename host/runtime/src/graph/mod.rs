@@ -13,7 +13,7 @@ use opdock_ops::{PoolMode, RopePairs, UpscaleMode};
 pub use resident::{Constant, State};
 
 use crate::error::invalid;
-use crate::{Error, Result};
+use crate::{Error, OwnOp, Result};
 
 /// A tensor in one [`Graph`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -62,7 +62,7 @@ pub struct GraphNode {
 }
 
 impl GraphNode {
-    /// The typed view.
+    /// The typed view. A plugin's own op has none.
     pub fn op(&self) -> Result<Op<Value>> {
         Ok(Op::parse(self.schema.name, self.inputs.iter().copied(), &self.attrs)?)
     }
@@ -88,6 +88,7 @@ pub struct Graph {
     /// The node from which those that have no name are numbered.
     numbered_from: usize,
     next_name: Option<String>,
+    own_ops: Vec<OwnOp>,
 }
 
 impl Default for Graph {
@@ -97,8 +98,14 @@ impl Default for Graph {
 }
 
 impl Graph {
-    /// An empty graph.
+    /// An empty graph, for standard ops. [`Registry::graph`](crate::Registry::graph) gives one that
+    /// takes plugins' own ops too.
     pub fn new() -> Self {
+        Self::with_own_ops(Vec::new())
+    }
+
+    /// An empty graph that takes these ops too.
+    pub fn with_own_ops(own_ops: Vec<OwnOp>) -> Self {
         static NEXT_ID: AtomicU32 = AtomicU32::new(0);
         Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
@@ -108,7 +115,13 @@ impl Graph {
             scope: String::new(),
             numbered_from: 0,
             next_name: None,
+            own_ops,
         }
+    }
+
+    /// The plugins' own ops that it takes.
+    pub fn own_ops(&self) -> &[OwnOp] {
+        &self.own_ops
     }
 
     /// Adds a tensor that is given for each run. Its type is checked where it is first used.
@@ -278,7 +291,13 @@ impl Graph {
             ty.validate().map(|()| ty).map_err(|cause| OpError::new(format!("{name:?}: {cause}")))
         };
         let types = inputs.iter().map(|input| input.map(checked_type).transpose());
-        let op = Op::parse(op, types.collect::<Result<Vec<_>, _>>()?, attrs)?;
+        let types = types.collect::<Result<Vec<_>, _>>()?;
+        if let Some(own) = OwnOp::find(&self.own_ops, op)? {
+            let types = Vec::from_iter(types.into_iter().map(Option::<&TensorType>::cloned));
+            let (node, results) = own.validate(&types, attrs)?;
+            return Ok((own.schema(), node.attrs, results));
+        }
+        let op = Op::parse(op, types, attrs)?;
         Ok((op.schema(), op.attrs(), op.infer()?))
     }
 }

@@ -20,6 +20,7 @@ pub struct Constant(Arc<Source>);
 enum Source {
     Owned(Array),
     Mapped { ty: TensorType, file: Arc<Mmap>, offset: usize },
+    Borrowed { ty: TensorType, lender: Lender },
     Computed { ty: TensorType, recipe: Recipe, kept: OnceLock<Vec<u8>> },
 }
 
@@ -41,7 +42,26 @@ impl fmt::Debug for Recipe {
     }
 }
 
+struct Lender(Box<dyn AsRef<[u8]> + Send + Sync>);
+
+impl fmt::Debug for Lender {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Lender")
+    }
+}
+
 impl Constant {
+    /// A dense tensor in memory that `owner` keeps. As with a mapped file, a device that can import
+    /// the host's memory uses it in place, unless it prefers a layout of its own.
+    pub fn borrowed(
+        ty: TensorType,
+        owner: impl AsRef<[u8]> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        ty.validate()?;
+        super::check_fit("the constant", &ty, owner.as_ref())?;
+        Ok(Self(Arc::new(Source::Borrowed { ty, lender: Lender(Box::new(owner)) })))
+    }
+
     /// A dense tensor at `offset` in a mapped file. Its pages are released as it is loaded.
     pub fn mapped(
         dtype: DType,
@@ -88,8 +108,8 @@ impl Constant {
         Arc::as_ptr(&self.0).addr()
     }
 
-    pub(crate) fn is_mapped(&self) -> bool {
-        matches!(*self.0, Source::Mapped { .. })
+    pub(crate) fn is_importable(&self) -> bool {
+        matches!(*self.0, Source::Mapped { .. } | Source::Borrowed { .. })
     }
 
     /// Starts reading the `len` bytes of the file that follow this tensor's first `done`.
@@ -131,7 +151,9 @@ impl Deref for Constant {
     fn deref(&self) -> &TensorType {
         match &*self.0 {
             Source::Owned(array) => array,
-            Source::Mapped { ty, .. } | Source::Computed { ty, .. } => ty,
+            Source::Mapped { ty, .. }
+            | Source::Borrowed { ty, .. }
+            | Source::Computed { ty, .. } => ty,
         }
     }
 }
@@ -145,6 +167,7 @@ impl Data for Constant {
         match &*self.0 {
             Source::Owned(array) => array.as_bytes(),
             Source::Mapped { ty, file, offset } => &file[*offset..][..ty.bytes()],
+            Source::Borrowed { ty, lender } => &(*lender.0).as_ref()[..ty.bytes()],
             Source::Computed { ty, recipe, kept } => kept.get_or_init(|| {
                 let mut bytes = vec![0; ty.bytes()];
                 recipe.write(&mut bytes);

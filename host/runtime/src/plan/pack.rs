@@ -73,7 +73,7 @@ pub fn pack(schedule: &mut Schedule, workspace: &Shared, ledger: &Ledger) -> Res
 /// start past the device's alignment, as a view's do; blocks may not.
 fn import(device: &Device, constant: &Constant) -> Option<Form> {
     let terms =
-        device.useful_import().filter(|terms| terms.file_mappings && constant.is_mapped())?;
+        device.useful_import().filter(|terms| terms.file_mappings && constant.is_importable())?;
     let buffers = device.info().buffers;
     let lead = constant.as_bytes().as_ptr().addr() % buffers.alignment;
     let is_aligned = lead == 0

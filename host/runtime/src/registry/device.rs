@@ -103,6 +103,10 @@ impl Device {
         }))
     }
 
+    pub(super) fn own_ops(&self) -> &[super::OwnOp] {
+        &self.0.instance.manifest.own_ops
+    }
+
     /// The same hardware, opened again with these tiers off. It shares no memory with this one.
     pub(crate) fn without(&self, tiers: &[String]) -> Self {
         let Shared { instance, index, info, .. } = &*self.0;

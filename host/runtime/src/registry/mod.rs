@@ -7,6 +7,7 @@ pub(crate) mod cache;
 mod device;
 mod executable;
 mod log;
+mod own_op;
 pub(crate) mod platform;
 mod plugin;
 mod probe;
@@ -21,9 +22,12 @@ pub(crate) use buffer::{Buffer, HostPages, Ticket};
 pub use builder::Builder;
 pub use device::Device;
 pub(crate) use executable::Executable;
+pub use own_op::OwnOp;
 pub use plugin::{Plugin, PluginOption};
 pub use probe::run_probe;
 pub use questions::Support;
+
+use opdock_ops::{SCHEMAS, Schema};
 
 use crate::error::invalid;
 use crate::{Graph, Plan, Policy, Result, Value, Workspace};
@@ -116,6 +120,28 @@ impl Registry {
         unloaded.chain(self.plugins.iter().filter_map(idle)).collect()
     }
 
+    /// The plugins' own ops. Of two with one name, the first plugin's stands.
+    pub fn own_ops(&self) -> Vec<OwnOp> {
+        let mut names = std::collections::HashSet::new();
+        let all = self.plugins.iter().flat_map(Plugin::own_ops);
+        all.filter(|op| names.insert(op.schema().name)).cloned().collect()
+    }
+
+    /// The declaration of each standard op, then of each plugin's own.
+    pub fn schemas(&self) -> Vec<&'static Schema> {
+        SCHEMAS.iter().chain(self.own_ops().iter().map(OwnOp::schema)).collect()
+    }
+
+    /// The declaration of the op with this name, standard or a plugin's own.
+    pub fn schema(&self, op: &str) -> Result<&'static Schema> {
+        Ok(Schema::find_among(op, self.schemas().into_iter())?)
+    }
+
+    /// An empty graph that takes the plugins' own ops as well as the standard ones.
+    pub fn graph(&self) -> Graph {
+        Graph::with_own_ops(self.own_ops())
+    }
+
     /// A place for graphs that share weights, state and working memory.
     pub fn workspace(&self, policy: &Policy) -> Result<Workspace> {
         Workspace::new(self, policy)
@@ -125,6 +151,12 @@ impl Registry {
     pub fn plan(&self, graph: &Graph, outputs: impl IntoIterator<Item = Value>) -> Result<Plan> {
         self.workspace(&Policy::default())?.plan(graph, outputs)
     }
+}
+
+/// Whether this can name a plugin, or either half of an own op.
+fn is_name(text: &str) -> bool {
+    let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-_".contains(c);
+    !text.is_empty() && text.chars().all(allowed)
 }
 
 /// A device id as [`Device::id`] gives it, from one as people write it.

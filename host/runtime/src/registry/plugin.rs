@@ -7,9 +7,9 @@ use opdock_abi::{self as abi, Sink};
 use opdock_sdk::wire::{Bump, Wire};
 use opdock_sdk::{Cancel, DeviceInfo, Options};
 
-use super::Device;
 use super::search::Candidate;
 use super::table::{Table, call, entry};
+use super::{Device, OwnOp, is_name};
 
 /// An option that a plugin takes.
 #[derive(Clone, Debug)]
@@ -27,6 +27,7 @@ pub(super) struct Manifest {
     pub name: String,
     pub version: String,
     pub options: Vec<PluginOption>,
+    pub own_ops: Vec<OwnOp>,
 }
 
 impl Manifest {
@@ -40,11 +41,10 @@ impl Manifest {
             let options = table.0.options.get().iter().map(option).collect();
             (table.0.name.text(), table.0.version.text(), options)
         };
-        let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-_".contains(c);
-        if name.is_empty() || !name.chars().all(allowed) {
+        if !is_name(&name) {
             return Err(format!("its name, {name:?}, is not lower-case letters, digits, - and _"));
         }
-        Ok(Self { table, name, version, options })
+        Ok(Self { table, name, version, options, own_ops: OwnOp::all_of(table)? })
     }
 
     pub fn takes(&self, option: &str) -> bool {
@@ -129,6 +129,11 @@ impl Plugin {
     /// The options that it takes.
     pub fn options(&self) -> &[PluginOption] {
         &self.instance.manifest.options
+    }
+
+    /// The ops that it adds to the standard ones.
+    pub fn own_ops(&self) -> &[OwnOp] {
+        &self.instance.manifest.own_ops
     }
 
     /// Its devices, or why it has none. The first call starts its driver.

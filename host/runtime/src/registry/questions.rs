@@ -1,12 +1,12 @@
 //! What the planner asks a device.
 
 use opdock_abi::{self as abi, Sink, Slice, ext};
-use opdock_ops::{Attrs, Op, TensorType};
+use opdock_ops::{Attrs, Op, TensorType, Update};
 use opdock_sdk::wire::{Bump, Code, Wire, lend_all};
-use opdock_sdk::{Cancel, Fusion, Node, Packing, Precision, Rates, Tensor};
+use opdock_sdk::{Cancel, Fusion, Node, Packing, Precision, Rates, Refusal, Tensor};
 
-use super::Device;
 use super::table::entry;
+use super::{Device, OwnOp};
 use crate::Result;
 
 /// A device's answer about one node.
@@ -19,7 +19,8 @@ pub enum Support {
 }
 
 impl Device {
-    /// Asks about one node with dense inputs. It is an error if the node itself is not valid.
+    /// Asks about one node with dense inputs. It is an error if the node itself is not valid. An own
+    /// op that the device's plugin does not declare is refused.
     pub fn supports(
         &self,
         op: &str,
@@ -27,6 +28,14 @@ impl Device {
         attrs: &Attrs,
     ) -> Result<Support> {
         inputs.iter().flatten().try_for_each(TensorType::validate)?;
+        match OwnOp::find(self.own_ops(), op) {
+            Ok(None) => {}
+            Ok(Some(own)) => {
+                let (node, results) = own.validate(inputs, attrs)?;
+                return Ok(self.ask_densely(node, results, &[]));
+            }
+            Err(_) => return Ok(Support::No(Refusal::NoKernel.to_string())),
+        }
         let parsed = Op::parse(op, inputs.iter().map(Option::as_ref), attrs)?;
         let (schema, results) = (parsed.schema(), parsed.infer()?);
         if schema.is_view() {
@@ -35,18 +44,22 @@ impl Device {
         let dense = |(ty, storage): (Option<&&TensorType>, u32)| {
             Some(Tensor::dense((*ty?).clone(), storage))
         };
-        let inputs: Vec<_> = parsed.inputs().into_iter().zip(0..).map(dense).collect();
-        let storages = inputs.len() as u32..;
-        let mut outputs: Vec<_> =
-            results.into_iter().zip(storages).map(|(ty, id)| Tensor::dense(ty, id)).collect();
-        for update in schema.updates {
-            outputs[update.result].storage = update.input as u32;
-        }
-        if outputs.iter().all(|output| output.is_empty()) {
-            return Ok(Support::Yes(Precision::Full));
-        }
+        let inputs = parsed.inputs().into_iter().zip(0..).map(dense).collect();
         let (op, attrs) = (op.to_owned(), parsed.attrs());
-        Ok(self.ask(&Node { name: op.clone(), op, inputs, outputs, attrs }))
+        let node = Node { name: op.clone(), op, inputs, outputs: Vec::new(), attrs };
+        Ok(self.ask_densely(node, results, schema.updates))
+    }
+
+    /// Asks about a node that lacks only its outputs.
+    fn ask_densely(&self, mut node: Node, results: Vec<TensorType>, updates: &[Update]) -> Support {
+        let storages = node.inputs.len() as u32..;
+        node.outputs
+            .extend(results.into_iter().zip(storages).map(|(ty, id)| Tensor::dense(ty, id)));
+        for update in updates {
+            node.outputs[update.result].storage = update.input as u32;
+        }
+        let is_empty = node.outputs.iter().all(|output| output.is_empty());
+        if is_empty { Support::Yes(Precision::Full) } else { self.ask(&node) }
     }
 
     /// `supports_op`. A device that fails to answer has refused.

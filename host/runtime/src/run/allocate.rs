@@ -10,14 +10,18 @@ use crate::{Bytes, Error, Plan, Result, lock};
 /// Each attempt leaves a device at most seven eighths of the one before.
 const MAX_ATTEMPTS: usize = 40;
 
-/// How much of a plan's weights has been loaded, in bytes.
+/// How far a plan is from running: its weights are loaded first, and then its steps compiled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Progress {
-    /// So far.
+    /// The bytes of weights loaded so far.
     pub done: usize,
-    /// In all.
+    /// Of so many, which leaves out those that an earlier plan loaded.
     pub total: usize,
+    /// The subgraphs and copies compiled so far.
+    pub compiled: usize,
+    /// Of so many.
+    pub steps: usize,
 }
 
 pub fn compile(
@@ -34,8 +38,9 @@ pub fn compile(
             continue;
         }
         let Err((region, error)) = allocate(plan) else {
-            load(plan, report)?;
-            let program = Compiler::new(plan, bindings)?.finish()?;
+            let loaded = load(plan, report)?;
+            let report = |compiled| report(Progress { compiled, ..loaded });
+            let program = Compiler::new(plan, bindings)?.finish(report)?;
             return Ok(Session { workspace: given.workspace.clone(), program, replanned });
         };
         if !matches!(error, Error::Plugin { kind: ErrorKind::OutOfMemory, .. }) {
@@ -65,10 +70,10 @@ fn allocate(plan: &Plan) -> Result<(), (&Region, Error)> {
     regions.try_for_each(|region| region.buffer().map(drop).map_err(|error| (region, error)))
 }
 
-fn load(plan: &Plan, report: &mut dyn FnMut(Progress)) -> Result<()> {
+fn load(plan: &Plan, report: &mut dyn FnMut(Progress)) -> Result<Progress> {
     let workspace = &plan.workspace.0;
-    let mut progress =
-        Progress { done: 0, total: homes(plan).map(|(_, home)| home.unloaded_bytes()).sum() };
+    let total = homes(plan).map(|(_, home)| home.unloaded_bytes()).sum();
+    let mut progress = Progress { done: 0, total, compiled: 0, steps: plan.schedule.steps.len() };
     let mut advance = |bytes| {
         progress.done += bytes;
         report(progress);
@@ -89,5 +94,5 @@ fn load(plan: &Plan, report: &mut dyn FnMut(Progress)) -> Result<()> {
             Bytes(bytes)
         );
     }
-    Ok(())
+    Ok(progress)
 }

@@ -35,7 +35,8 @@ impl<'a> Compiler<'a> {
         Ok(Self { plan, regions })
     }
 
-    pub fn finish(self) -> Result<Compiled> {
+    /// `report` hears how many steps are done.
+    pub fn finish(self, mut report: impl FnMut(usize)) -> Result<Compiled> {
         let (plan, schedule) = (self.plan, &self.plan.schedule);
         // For each local, the last step so far that wrote it. For each step, the later copies whose
         // reads can start after it.
@@ -65,6 +66,7 @@ impl<'a> Compiler<'a> {
         }
         let (mut actions, mut groups, mut positions) = (Vec::new(), Vec::new(), Vec::new());
         for (step, fetches) in schedule.steps.iter().zip(fetches) {
+            report(positions.len());
             plan.workspace.0.canceller.check()?;
             positions.push(actions.len());
             let fetches = fetches.into_iter().map(|copy| (Action::Fetch(copy), Vec::new()));
@@ -73,6 +75,7 @@ impl<'a> Compiler<'a> {
                 groups.push(info);
             }
         }
+        report(positions.len());
         for action in &mut actions {
             if let Action::Fetch(copy) = action {
                 *copy = positions[*copy];

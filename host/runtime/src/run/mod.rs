@@ -10,7 +10,7 @@ mod transfer;
 
 pub use allocate::Progress;
 pub(crate) use allocate::compile;
-pub use bound::{Bindings, BoundSession};
+pub use bound::{Bindings, BoundSession, RawMemory};
 pub(crate) use profile::Recorder;
 pub use profile::{GroupInfo, Span};
 pub use replay::Run;

@@ -2,7 +2,7 @@
 //! their sums, and the second moves the parameters by those sums and clears them. All of that stays
 //! on the devices, and only the loss comes back.
 //!
-//! ```no_run
+//! ```
 //! # fn main() -> opdock::Result<()> {
 //! use opdock::train::{Objective, Optimiser, Trainer};
 //! use opdock::{DType, Graph, Policy, Registry, State};
@@ -134,6 +134,12 @@ impl Trainer {
         inputs: impl IntoIterator<Item = (Value, &'a D)>,
     ) -> Result<f32> {
         self.backward.loss(inputs)
+    }
+
+    /// Makes every sum zero. An [`accumulate`](Self::accumulate) that fails or is cancelled as it runs
+    /// poisons the sums until then.
+    pub fn clear_gradients(&mut self) -> Result<()> {
+        self.parameters.iter().try_for_each(|parameter| self.workspace.reset(&parameter.gradient))
     }
 
     /// Moves the parameters by the summed gradients, at this learning rate, and clears the sums.

@@ -113,6 +113,10 @@ impl Home {
         self.poisoned.store(true, Ordering::Relaxed);
     }
 
+    pub fn salvage(&self) -> bool {
+        self.poisoned.swap(false, Ordering::Relaxed)
+    }
+
     pub fn check_poison(&self) -> Result<()> {
         if self.poisoned.load(Ordering::Relaxed) {
             Err(Error::Poisoned(self.name.clone()))

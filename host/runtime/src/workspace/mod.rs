@@ -84,13 +84,13 @@ impl Workspace {
     fn of(members: Vec<Member>, policy: Policy, referee: Option<Device>) -> Self {
         Self(Arc::new(Shared {
             ledger: Mutex::new(Ledger::new(budget::budgets(&members), members.len())),
+            canceller: policy.canceller.clone().unwrap_or_default(),
             members,
             policy,
             referee,
             loaded: Mutex::default(),
             recorder: Mutex::default(),
             turn: Mutex::default(),
-            canceller: Canceller::default(),
         }))
     }
 
@@ -132,6 +132,13 @@ impl Workspace {
         self.home_of(state).map_or(Ok(()), |home| home.reset())
     }
 
+    /// Ends any poisoning, and keeps the values as the failed run left them. That is for a caller
+    /// who knows which of them it can have touched. Says whether the state was poisoned.
+    pub fn salvage(&self, state: &State) -> bool {
+        let _turn = lock(&self.0.turn);
+        self.home_of(state).is_some_and(|home| home.salvage())
+    }
+
     /// Replaces the values of state that some plan uses, and ends any poisoning.
     pub fn write_state<D: Data + ?Sized>(&self, state: &State, data: &D) -> Result<()> {
         check_fit("the state", state, data)?;
@@ -171,6 +178,16 @@ impl Workspace {
 pub struct Canceller(Arc<AtomicU32>);
 
 impl Canceller {
+    /// One that has not cancelled anything, for [`Policy::canceller`].
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Whether work is being refused.
+    pub fn is_cancelled(&self) -> bool {
+        self.flag().is_set()
+    }
+
     /// Makes the work in progress, and all that follows until [`resume`](Self::resume), fail with
     /// [`Error::Cancelled`](crate::Error::Cancelled).
     pub fn cancel(&self) {
@@ -187,6 +204,6 @@ impl Canceller {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        if self.flag().is_set() { Err(crate::Error::Cancelled) } else { Ok(()) }
+        if self.is_cancelled() { Err(crate::Error::Cancelled) } else { Ok(()) }
     }
 }

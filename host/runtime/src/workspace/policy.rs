@@ -3,7 +3,7 @@
 use opdock_sdk::{DeviceKind, ProfileMode};
 
 use crate::error::{invalid, list};
-use crate::{Device, Registry, Result};
+use crate::{Canceller, Device, Registry, Result};
 
 /// The user's wishes about placement. Devices are named as for [`Registry::device`].
 #[derive(Clone, Debug, Default)]
@@ -24,6 +24,8 @@ pub struct Policy {
     /// bytes before each run, and put such bytes around each tensor for
     /// [`Run::check_guards`](crate::Run::check_guards).
     pub guard: bool,
+    /// What stops the workspace's work. Without one it has its [own](crate::Workspace::canceller).
+    pub canceller: Option<Canceller>,
 }
 
 /// A device in a workspace.

@@ -7,7 +7,6 @@ use std::num::{NonZeroU64, NonZeroUsize};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use opdock::ops::Schema;
 use opdock::{Policy, Registry};
 use opdock_check::{Case, Target, cases, workers};
 
@@ -60,7 +59,7 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
     if let Some(named) = registry.broken().iter().find(|file| global.plugin.contains(&file.path)) {
         anyhow::bail!("cannot check {}: it did not load", named.path.display());
     }
-    let cases = args.select(args.cases(&registry)?)?;
+    let cases = args.select(args.cases(&registry)?, &registry)?;
     if args.list {
         return report::list(&cases, global.json);
     }
@@ -102,7 +101,10 @@ impl Args {
         /// Decoding, a short ragged batch, and a batch of several tiles.
         const STEPS: [usize; 3] = [1, 7, 128];
 
-        let Some(flags) = &self.model else { return Ok(cases::all(self.seed, self.large)) };
+        let Some(flags) = &self.model else {
+            let own = cases::of_own_ops(&registry.own_ops(), self.seed)?;
+            return Ok(cases::all(self.seed, self.large).into_iter().chain(own).collect());
+        };
         let model = flags.open()?;
         // Only the graphs are wanted, so any device will do to plan them.
         let anywhere = Policy { devices: vec!["cpu".into()], ..Policy::default() };
@@ -113,7 +115,7 @@ impl Args {
         Ok(cases::of_graphs(&graphs.collect::<Result<Vec<_>>>()?, self.seed))
     }
 
-    fn select(&self, mut cases: Vec<Case>) -> Result<Vec<Case>> {
+    fn select(&self, mut cases: Vec<Case>, registry: &Registry) -> Result<Vec<Case>> {
         let is_named = |case: &Case, name: &String| {
             case.id() == *name
                 || case.group == name
@@ -125,7 +127,8 @@ impl Args {
                 "there is no case {name:?}; --list shows them"
             );
         }
-        let ops = self.op.iter().map(|op| Ok(Schema::find(&op.trim().to_ascii_lowercase())?.name));
+        let ops =
+            self.op.iter().map(|op| Ok(registry.schema(&op.trim().to_ascii_lowercase())?.name));
         let ops = ops.collect::<Result<Vec<_>>>()?;
         cases.retain(|case| {
             (ops.is_empty() || ops.iter().any(|op| case.tests(op)))

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use opdock::Difference;
+use opdock::Registry;
 use opdock_models::ContextOptions;
 use serde_json::{Value as Json, json};
 
@@ -57,7 +58,7 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
     };
     let sides = Sides::new(&registry, suspect, &reference, global.policy(), args.tolerance)?;
     let steps = match &args.graph {
-        Some(path) => graph_file(path, args, &sides)?,
+        Some(path) => graph_file(path, args, &registry, &sides)?,
         None => model(args, &sides)?,
     };
 
@@ -98,10 +99,15 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
     Ok(())
 }
 
-fn graph_file(path: &Path, args: &Args, sides: &Sides) -> Result<Vec<(String, Walked)>> {
+fn graph_file(
+    path: &Path,
+    args: &Args,
+    registry: &Registry,
+    sides: &Sides,
+) -> Result<Vec<(String, Walked)>> {
     let loaded = match &args.inputs {
-        Some(inputs) => Loaded::with_inputs(path, inputs)?,
-        None => Loaded::seeded(path, 0)?,
+        Some(inputs) => Loaded::with_inputs(path, registry, inputs)?,
+        None => Loaded::seeded(path, registry, 0)?,
     };
     let step = Step { graph: loaded.graph(), inputs: loaded.inputs(), outputs: loaded.outputs() };
     Ok(vec![(path.display().to_string(), sides.walk(&step)?)])

@@ -29,7 +29,8 @@ impl Piece {
         known: &HashMap<Value, Array>,
         wanted: impl Fn(Value) -> bool,
     ) -> Result<Self> {
-        let mut piece = Self::default();
+        let graph = Graph::with_own_ops(whole.own_ops().to_vec());
+        let mut piece = Self { graph, ..Self::default() };
         for node in nodes.iter().map(|&index| &whole.nodes()[index]) {
             piece.add(whole, node, known)?;
             let results = node.outputs.iter().filter(|&&result| wanted(result));

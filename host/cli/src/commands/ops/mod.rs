@@ -3,7 +3,6 @@
 mod samples;
 
 use anyhow::Result;
-use opdock::ops::SCHEMAS;
 use opdock::{DType, Device};
 use serde_json::json;
 
@@ -26,17 +25,14 @@ struct Cell<'a> {
 }
 
 pub fn run(args: &Args, global: &Global) -> Result<()> {
-    let devices = global.devices(&global.registry()?)?;
+    let registry = global.registry()?;
+    let devices = global.devices(&registry)?;
     let mut cells = Vec::new();
-    for schema in SCHEMAS {
-        let dtypes = if samples::varies(schema) { DType::ALL } else { &[DType::F32] };
+    for schema in registry.schemas() {
+        let (op, nodes) = (schema.name, samples::nodes(&registry, schema)?);
         for device in &devices {
-            let ask = |&dtype| Ok((dtype, samples::question(schema, dtype)?.ask(device)));
-            cells.push(Cell {
-                op: schema.name,
-                device,
-                answers: dtypes.iter().map(ask).collect::<Result<_>>()?,
-            });
+            let answers = nodes.iter().map(|(dtype, node)| (*dtype, Answer::of(device, op, node)));
+            cells.push(Cell { op, device, answers: answers.collect() });
         }
     }
     if global.json {

@@ -1,10 +1,8 @@
 //! A typical node for each op, to ask the devices about. `*` stands for the dtype in question.
 
-use anyhow::Result;
-use opdock::DType;
+use opdock::file::Operands;
 use opdock::ops::{AttrKind, Schema};
-
-use crate::commands::supports::{Question, parse_attr, parse_input};
+use opdock::{DType, Registry, Result};
 
 /// The ops that cannot take `*[4,256]` for each required input and 1 for each required attribute,
 /// written as the arguments of `opdock supports`.
@@ -41,30 +39,42 @@ const SAMPLES: [(&str, &str); 30] = [
     ("opt_step_adamw", "f32[4,256] *[4,256] f32[4,256] f32[4,256] f32[1] i32[1]"),
 ];
 
-/// The node for this op and dtype. The op's definition may still rule that dtype out.
-pub fn question(schema: &'static Schema, dtype: DType) -> Result<Question> {
+/// A node of the op for each dtype. The op's definition may still rule that dtype out.
+pub fn nodes(registry: &Registry, schema: &Schema) -> Result<Vec<(DType, Operands)>> {
+    let own = registry.own_ops().into_iter().find(|op| op.schema().name == schema.name);
+    let Some(own) = own else {
+        let dtypes = if varies(schema) { DType::ALL } else { &[DType::F32] };
+        return dtypes.iter().map(|&dtype| Ok((dtype, standard(schema, dtype)?))).collect();
+    };
+    // The first example, with another dtype for each input that has the first one's.
+    let Some(example) = own.examples()?.into_iter().next() else { return Ok(Vec::new()) };
+    let Some(first) = example.inputs.iter().flatten().next().map(|ty| ty.dtype) else {
+        return Ok(vec![(DType::F32, example)]);
+    };
+    let with = |&dtype: &DType| {
+        let mut node = example.clone();
+        let alike = node.inputs.iter_mut().flatten().filter(|ty| ty.dtype == first);
+        alike.for_each(|ty| ty.dtype = dtype);
+        (dtype, node)
+    };
+    Ok(DType::ALL.iter().map(with).collect())
+}
+
+fn standard(schema: &Schema, dtype: DType) -> Result<Operands> {
     let usual = if schema.family == "images" { "*[1,2,8,256] " } else { "*[4,256] " };
     let usual = usual.repeat(schema.inputs.iter().filter(|input| !input.optional).count());
     let sample =
         SAMPLES.iter().find(|(op, _)| *op == schema.name).map_or(&*usual, |(_, sample)| sample);
     let sample = sample.replace('*', dtype.name());
-    let (given, inputs): (Vec<_>, Vec<_>) =
-        sample.split_whitespace().partition(|word| word.contains('='));
-
     let ones = schema.attrs.iter().filter(|attr| attr.required).map(|attr| match attr.kind {
         AttrKind::Ints | AttrKind::Pair => format!("{}=1,1", attr.name),
         AttrKind::Choice(words) => format!("{}={}", attr.name, words[0]),
         _ => format!("{}=1", attr.name),
     });
-    let attrs = ones.chain(given.into_iter().map(str::to_owned)).map(|attr| parse_attr(&attr));
-    Question::new(
-        schema,
-        inputs.into_iter().map(parse_input).collect::<Result<_>>()?,
-        attrs.collect::<Result<_>>()?,
-    )
+    Operands::parse(schema, &Vec::from_iter(ones.chain([sample])).join(" "))
 }
 
 /// Whether the op's sample has a dtype to vary. If not, its result is f32.
-pub fn varies(schema: &Schema) -> bool {
+fn varies(schema: &Schema) -> bool {
     SAMPLES.iter().all(|(op, sample)| *op != schema.name || sample.contains('*'))
 }

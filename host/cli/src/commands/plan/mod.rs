@@ -71,7 +71,7 @@ pub struct Planned {
 
 impl Planned {
     pub fn graph_file(path: &Path, registry: &Registry, global: &Global) -> Result<Self> {
-        let loaded = Loaded::blank(path)?;
+        let loaded = Loaded::blank(path, registry)?;
         let workspace = explaining(registry, global)?;
         let (title, plan) = (file_name(path), loaded.plan(&workspace)?);
         Ok(Self { title, is_model: false, graph: loaded.graph().clone(), plan, workspace })

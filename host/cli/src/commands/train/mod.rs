@@ -148,12 +148,7 @@ fn prepare(args: &Args, profiler: &Profiler) -> Result<FineTune> {
     if trainer.recomputes() {
         output::note("memory is short, so each layer is computed again for its gradients");
     }
-    let bar = output::progress_bar().with_message("loading");
-    tune.prepare(|progress| {
-        bar.set_length(progress.total as u64);
-        bar.set_position(progress.done as u64);
-    })?;
-    drop(bar);
+    tune.prepare(crate::placement::progress())?;
     match &saved {
         Some(saved) => {
             tune.resume(saved)?;

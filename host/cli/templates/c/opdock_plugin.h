@@ -1,0 +1,1 @@
+../../../../abi/ffi/include/opdock_plugin.h

@@ -1,0 +1,1 @@
+../../../../../backends/template-rust/src/lib.rs
