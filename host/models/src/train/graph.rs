@@ -66,14 +66,16 @@ pub(super) fn build(
 }
 
 impl Inputs {
-    /// The mean loss of any number of sequences. If the trainer `learns`, it sums their gradients.
+    /// The share of any number of sequences in the mean loss of `all`. If the trainer `learns`, it
+    /// sums their gradients.
     pub(super) fn loss(
         &self,
         trainer: &mut Trainer,
         sequences: &[&Sequence],
+        all: &[&Sequence],
         learns: bool,
     ) -> Result<f32> {
-        let (scored, mut loss) = (sequences.iter().map(|sequence| sequence.scored()).sum(), 0.0);
+        let (scored, mut loss) = (all.iter().map(|sequence| sequence.scored()).sum(), 0.0);
         for batch in sequences.chunks(self.bucket.tokens / self.seq) {
             let inputs = self.of(batch, scored)?;
             let inputs = inputs.iter().map(|(input, data)| (*input, data));

@@ -58,6 +58,16 @@ pub struct Step {
     pub holdout: Option<f32>,
 }
 
+/// One of several processes that take each step together. Each has all the data, and computes its own
+/// [`Settings::batch`] × [`Settings::accumulate`] of the step's sequences.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shard {
+    /// From 0, such as an MPI rank.
+    pub index: usize,
+    /// The number of processes.
+    pub count: usize,
+}
+
 /// A fine-tune in progress.
 pub struct FineTune {
     model: Model,
@@ -71,17 +81,44 @@ pub struct FineTune {
     /// The number of the current pass, and its order.
     order: Option<(usize, Vec<usize>)>,
     record: Record,
+    shard: Shard,
+    sums: Sums,
+}
+
+/// What the sums of the gradients hold.
+#[derive(Clone, Copy, PartialEq)]
+enum Sums {
+    Zeros,
+    /// Whatever a failure left.
+    Spoilt,
+    /// The next step's gradients, of so many tokens.
+    Ready {
+        tokens: usize,
+    },
 }
 
 impl FineTune {
     /// Plans the steps. A model's own adapter is the one that is trained. Nothing is allocated yet.
     pub fn new(
+        model: Model,
+        workspace: Workspace,
+        data: Dataset,
+        settings: Settings,
+    ) -> Result<Self> {
+        Self::sharded(model, workspace, data, settings, Shard { index: 0, count: 1 })
+    }
+
+    /// As [`Self::new`], for one of several processes. The sums over all of them of the losses and the
+    /// gradients from [`Self::backward`] are those of one process with all their sequences.
+    pub fn sharded(
         mut model: Model,
         workspace: Workspace,
         mut data: Dataset,
         mut settings: Settings,
+        shard: Shard,
     ) -> Result<Self> {
         settings.check()?;
+        let sequences = settings.sequences_in_step(shard)?;
         let Settings { batch, seq, lora_rank, .. } = settings;
         if data.sequences.iter().any(|sequence| sequence.tokens.len() > seq) {
             return Err(Error::Invalid(format!(
@@ -106,7 +143,7 @@ impl FineTune {
             (1.., false) => {}
         }
         let (fingerprint, unseen) = (data.fingerprint(), data.split_off(settings.holdout)?);
-        settings.steps.get_or_insert(data.len().div_ceil(batch * settings.accumulate) as u32);
+        settings.steps.get_or_insert(data.len().div_ceil(sequences) as u32);
         let precision = dtype_of(settings.precision, &workspace);
         let tuning = Tuning { is_whole: lora_rank == 0, precision, states: BTreeMap::new() };
         let (objective, inputs, states) = graph::build(&model, [batch, seq], tuning)?;
@@ -118,7 +155,20 @@ impl FineTune {
             position: 0,
             history: Vec::new(),
         };
-        Ok(Self { model, workspace, trainer, inputs, states, data, unseen, order: None, record })
+        let (order, sums) = (None, Sums::Zeros);
+        Ok(Self {
+            model,
+            workspace,
+            trainer,
+            inputs,
+            states,
+            data,
+            unseen,
+            order,
+            record,
+            shard,
+            sums,
+        })
     }
 
     /// Adds to the held-out data.
@@ -153,6 +203,7 @@ impl FineTune {
     /// Goes on from a checkpoint, if it [may](Self::check_resumable).
     pub fn resume(&mut self, saved: &Saved) -> Result<()> {
         self.check_resumable(saved)?;
+        self.clear_sums()?;
         saved.restore(self.trainer.parameters(), &self.workspace)?;
         self.record = Record { settings: self.record.settings.clone(), ..saved.record.clone() };
         self.trainer.steps = self.history().len() as u32;
@@ -191,7 +242,26 @@ impl FineTune {
 
     /// Takes the next step. A loss that is not finite is an error, and moves no weight.
     pub fn step(&mut self) -> Result<Step> {
+        let loss = self.backward()?;
+        self.update(loss)
+    }
+
+    /// The first half of a step: computes its gradients, in place of any earlier ones, and gives its
+    /// loss. The [trainer's parameters](Trainer::parameters) reach the gradients.
+    pub fn backward(&mut self) -> Result<f32> {
+        self.clear_sums()?;
+        self.sums = Sums::Spoilt;
         let (loss, tokens) = self.next_loss(true)?;
+        self.sums = Sums::Ready { tokens };
+        Ok(loss)
+    }
+
+    /// The second half: moves the weights by the gradients, and enters the step in the history with
+    /// this loss. One that is not finite is an error, and moves no weight.
+    pub fn update(&mut self, loss: f32) -> Result<Step> {
+        let Sums::Ready { tokens } = self.sums else {
+            return Err(Error::Invalid("there are no gradients; call `backward` first".into()));
+        };
         if !loss.is_finite() {
             return Err(match self.trainer.steps {
                 0 => Error::file(
@@ -203,8 +273,9 @@ impl FineTune {
         }
         let rate = self.record.settings.rate(self.trainer.steps, self.steps());
         self.trainer.update(rate)?;
+        self.sums = Sums::Zeros;
         let step = Step { loss, rate, tokens, holdout: None };
-        self.record.position += self.record.settings.batch * self.record.settings.accumulate;
+        self.record.position += self.record.settings.sequences_in_step(self.shard)?;
         self.record.history.push(step);
         Ok(step)
     }
@@ -214,8 +285,8 @@ impl FineTune {
         if self.unseen.is_empty() {
             return Ok(None);
         }
-        let loss =
-            self.inputs.loss(&mut self.trainer, &Vec::from_iter(&self.unseen.sequences), false)?;
+        let all = Vec::from_iter(&self.unseen.sequences);
+        let loss = self.inputs.loss(&mut self.trainer, &all, &all, false)?;
         if !loss.is_finite() {
             return Err(Error::NotFinite("the held-out loss".into()));
         }
@@ -255,13 +326,24 @@ impl FineTune {
         adapter.write(folder, &self.model)
     }
 
-    /// The loss of the next step's sequences, and their tokens. If it `learns`, it sums the gradients.
+    fn clear_sums(&mut self) -> Result<()> {
+        if self.sums != Sums::Zeros {
+            self.trainer.clear_gradients()?;
+            self.sums = Sums::Zeros;
+        }
+        Ok(())
+    }
+
+    /// This shard's part of the next step's loss, and the whole step's tokens. If it `learns`, it
+    /// sums the gradients.
     fn next_loss(&mut self, learns: bool) -> Result<(f32, usize)> {
-        let Settings { batch, accumulate, .. } = self.record.settings;
-        let positions = (self.record.position..).take(batch * accumulate);
+        let all = self.record.settings.sequences_in_step(self.shard)?;
+        let positions = (self.record.position..).take(all);
         let indices = Vec::from_iter(positions.map(|position| self.index_at(position)));
         let sequences = Vec::from_iter(indices.iter().map(|&index| &self.data.sequences[index]));
-        let loss = self.inputs.loss(&mut self.trainer, &sequences, learns)?;
+        let each = all / self.shard.count;
+        let own = &sequences[self.shard.index * each..][..each];
+        let loss = self.inputs.loss(&mut self.trainer, own, &sequences, learns)?;
         Ok((loss, sequences.iter().map(|sequence| sequence.tokens.len()).sum()))
     }
 

@@ -5,6 +5,7 @@ use std::f32::consts::PI;
 use opdock::train::{Method, Optimiser};
 use serde::{Deserialize, Serialize};
 
+use super::Shard;
 use crate::error::{Error, Result};
 
 /// The most tokens in one batch, and the largest rank.
@@ -132,6 +133,16 @@ impl Settings {
             return Ok(());
         };
         Err(Error::Invalid(fault))
+    }
+
+    /// Over all the shards. The settings have been checked.
+    pub(super) fn sequences_in_step(&self, Shard { index, count }: Shard) -> Result<usize> {
+        match (self.batch * self.accumulate).saturating_mul(count) {
+            _ if index >= count => Err(format!("there is no shard {index} among {count}")),
+            all @ ..=MAX_BATCH_TOKENS => Ok(all),
+            _ => Err(format!("{count} shards take over {MAX_BATCH_TOKENS} sequences in a step")),
+        }
+        .map_err(Error::Invalid)
     }
 
     pub(super) fn optimiser(&self) -> Optimiser {
