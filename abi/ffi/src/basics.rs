@@ -148,6 +148,7 @@ macro_rules! handles {
         $(#[$doc])*
         #[repr(transparent)]
         #[derive(StableAbi, Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[derive(serde::Serialize, serde::Deserialize)]
         pub struct $type(pub u64);
     )*};
 }

@@ -6,7 +6,7 @@ use crate::DType;
 use crate::schema::{OpError, ensure};
 
 /// An attribute's value, as it crosses the ABI.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum Attr {
     /// A flag.
@@ -68,7 +68,7 @@ impl fmt::Display for Attr {
 }
 
 /// A node's attributes, by name.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Attrs(Vec<(String, Attr)>);
 
 impl Attrs {

@@ -7,7 +7,8 @@ use smallvec::SmallVec;
 
 /// A shape or its strides. It derefs to a slice, and up to four axes need no allocation: a planner
 /// copies several of these for each node.
-#[derive(Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(from = "Vec<usize>", into = "Vec<usize>")]
 pub struct Dims(SmallVec<[usize; 4]>);
 
 impl Dims {

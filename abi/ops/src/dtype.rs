@@ -9,6 +9,7 @@ macro_rules! dtypes {
     ($($(#[$doc:meta])* $variant:ident $name:literal = $code:literal, $len:literal in $bytes:literal;)*) => {
         /// How a tensor's values are stored. A plain type counts as a block of one value.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[derive(serde::Serialize, serde::Deserialize)]
         #[allow(non_camel_case_types)]
         #[non_exhaustive]
         pub enum DType {

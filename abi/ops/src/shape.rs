@@ -14,7 +14,7 @@ pub const MAX_RANK: usize = 8;
 const MAX_SIZE: usize = 1 << 48;
 
 /// A dtype and a shape, in NumPy's order: a row is the last axis.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct TensorType {
     /// How the values are stored.
     pub dtype: DType,

@@ -10,7 +10,7 @@ use opdock_ops::OpError;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, for code that reacts to it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// The plugin cannot do this.
@@ -28,7 +28,7 @@ pub enum ErrorKind {
 }
 
 /// A failed call.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, serde::Serialize, serde::Deserialize)]
 #[error("{message}")]
 pub struct Error {
     /// What went wrong.

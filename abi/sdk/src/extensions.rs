@@ -13,7 +13,7 @@ pub trait Prepare: Device {
 }
 
 /// A constant's private layout.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Packing {
     /// What [`Tensor::layout`] will hold; not 0.
     pub layout: u32,
@@ -100,7 +100,7 @@ pub trait Async: Device {
 }
 
 /// How a profiled run treats groups that could overlap.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum ProfileMode {
     /// Each group runs alone, so that its time is its own.
     Serial,
@@ -109,7 +109,7 @@ pub enum ProfileMode {
 }
 
 /// The time of consecutive groups that ran with no barrier between them.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Timing {
     /// Indices into [`Subgraph::groups`](crate::Subgraph::groups). A group with a barrier inside it
     /// may be in several timings.

@@ -8,7 +8,7 @@ use opdock_ops::{Attrs, Dims, Op, TensorType};
 use crate::{BufferId, Refusal};
 
 /// Who else uses a tensor's storage.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Role {
     /// No one outside this subgraph.
     Intermediate,
@@ -23,7 +23,7 @@ pub enum Role {
 }
 
 /// A strided view of some storage. It derefs to its dtype and shape.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Tensor {
     /// The dtype and the shape.
     pub ty: TensorType,
@@ -95,7 +95,7 @@ impl Tensor {
 /// Outputs are dense, and at least one holds values. An op that updates an input, such as
 /// `set_rows`, has the same memory for that input and its result; no other output overlaps an
 /// input.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Node {
     /// The op's name.
     pub op: String,
@@ -137,7 +137,7 @@ impl fmt::Display for Node {
 }
 
 /// Memory that a group may use as it likes while it runs. It starts at the device's alignment.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Scratch {
     /// [`BufferId::NONE`] where no scratch was asked for.
     pub buffer: BufferId,
@@ -148,7 +148,7 @@ pub struct Scratch {
 }
 
 /// Nodes that run as one step. Without [`Prepare`](crate::Prepare), each is one node with tag 0.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Group {
     /// The nodes of the [`Fusion`](crate::Fusion), in its order.
     pub nodes: Vec<Node>,
@@ -160,7 +160,7 @@ pub struct Group {
 
 /// Work for one device. Memory is reused along the given order, so a plugin may reorder or
 /// overlap only work whose byte ranges are disjoint.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Subgraph {
     /// In the order in which they run.
     pub groups: Vec<Group>,

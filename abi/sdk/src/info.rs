@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// What sort of hardware a device is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum DeviceKind {
     /// The host's processor.
@@ -31,7 +31,7 @@ impl fmt::Display for DeviceKind {
 }
 
 /// A pool of memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Heap {
     /// Its size in bytes.
     pub size: usize,
@@ -42,7 +42,7 @@ pub struct Heap {
 }
 
 /// The terms on which a device can use the host's memory in place.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct HostImport {
     /// Of both the address and the size.
     pub alignment: usize,
@@ -51,7 +51,7 @@ pub struct HostImport {
 }
 
 /// What a device's buffers can do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct BufferInfo {
     /// A power of two. Every storage starts at a multiple of it and is padded to one. Kernels may
     /// read the padding, but leave it as it is.
@@ -65,7 +65,7 @@ pub struct BufferInfo {
 }
 
 /// A device, before it is opened.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct DeviceInfo {
     /// What its maker calls it.
     pub name: String,
@@ -89,15 +89,21 @@ impl DeviceInfo {
     /// A device with one heap, whose buffers are aligned to 64 bytes and reached only by `write` and
     /// `read`. Set the other fields with `..DeviceInfo::new(…)`.
     pub fn new(name: &str, kind: DeviceKind, heap: Heap) -> Self {
-        let buffers =
-            BufferInfo { alignment: 64, max_size: heap.size, host_visible: false, host_import: None };
+        let buffers = BufferInfo {
+            alignment: 64,
+            max_size: heap.size,
+            host_visible: false,
+            host_import: None,
+        };
         let (uuid, driver, features) = (None, "none".to_owned(), Vec::new());
         Self { name: name.to_owned(), kind, uuid, driver, features, heaps: vec![heap], buffers }
     }
 }
 
 /// What a buffer is for. It is a hint: every call works on every buffer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub enum Usage {
     /// Intermediates and scratch.
     Work,
@@ -112,7 +118,7 @@ pub enum Usage {
 }
 
 /// How exactly a device computes a node that it supports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Precision {
     /// As the op's definition demands.
     Full,

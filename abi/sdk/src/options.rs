@@ -19,7 +19,7 @@ pub struct OptionInfo {
 }
 
 /// Option values by name. Only those that the plugin lists arrive.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Options(pub BTreeMap<String, String>);
 
 impl Options {

@@ -21,7 +21,7 @@ pub trait OwnOps {
 }
 
 /// The declaration of an own op.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct OpInfo {
     /// `vendor.name`: lower-case letters, digits, `-` and `_`, with one dot.
@@ -77,7 +77,7 @@ impl OpInfo {
 
 /// A standard op in a decomposition. Values are numbered from 0: the node's inputs, then each result
 /// of each step. The last values are the node's results.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Step {
     /// The op's name.
     pub op: String,

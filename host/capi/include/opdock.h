@@ -154,10 +154,18 @@ typedef struct opdock_registry opdock_registry;
  *   threads      int    for every plugin that has this option
  *   cache_dir    text   for calibrations and compiled kernels; "" keeps nothing
  *   self_test    bool   compare each device with the CPU before its first use; true
+ *   isolate      texts  plugins to run in a child process, where a crash or a hang is an error
+ *   probe        bool   try each plugin in a child process first, and skip one that fails; false
+ *   helper       text   the child's program: see opdock_serve_if_asked; "opdock", from PATH
+ *   deadline     int    seconds for one call into a child, after which it has hung; 120
  *   PLUGIN.NAME  any    a plugin's option, such as "cpu.threads" */
 opdock_status opdock_registry_new(const opdock_options *options, opdock_registry **out,
                                   opdock_error **error);
 void opdock_registry_free(opdock_registry *registry);
+
+/* Lets a program be its own `helper`: call this first in main, with argv[argc - 1]. In a child that
+ * opdock started, it serves the plugin and then exits. Otherwise it returns at once. */
+void opdock_serve_if_asked(const char *last_argument);
 
 /* This starts every plugin's driver.
  *   devices  [{id, name, kind, plugin, uuid?, driver, features: [],

@@ -1,7 +1,9 @@
 //! Discovers plugins, and describes them and their devices.
 
+use std::time::Duration;
+
 use opdock::ops::Schema;
-use opdock::{Attr, Device, Heap, Plugin, PluginOption, Precision, Registry, Skipped};
+use opdock::{Attr, Device, Heap, Helper, Plugin, PluginOption, Precision, Registry, Skipped};
 use opdock::{Support, TensorType};
 use serde_json::{Value as Json, json};
 
@@ -25,6 +27,16 @@ fn discover(mut options: Reader) -> Result<Registry> {
     }
     if let Some(folder) = options.path("cache_dir")? {
         builder = builder.cache_dir(Some(folder).filter(|folder| !folder.as_os_str().is_empty()));
+    }
+    let mut helper = Helper::new(options.path("helper")?.unwrap_or("opdock".into()));
+    if let Some(seconds) = options.count("deadline", 1)? {
+        helper = helper.deadline(Duration::from_secs(seconds as u64));
+    }
+    for name in options.texts("isolate")? {
+        builder = builder.isolate(name, helper.clone());
+    }
+    if options.flag("probe")?.unwrap_or(false) {
+        builder = builder.probe(helper);
     }
     for (name, setting) in options.matching("PLUGIN.NAME", |name| name.contains('.')) {
         let value = match setting.attr(&name)? {
@@ -72,6 +84,7 @@ fn plugin(plugin: &Plugin) -> Json {
         "name": plugin.name(),
         "version": plugin.version(),
         "path": plugin.path().to_string_lossy(),
+        "isolated": plugin.is_isolated(),
         "options": Json::from_iter(plugin.options().iter().map(option)),
     })
 }
@@ -91,6 +104,11 @@ fn op(schema: &Schema) -> Json {
         "inputs": Json::from_iter(inputs),
         "attrs": Json::from_iter(attrs),
     })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn opdock_serve_if_asked(last_argument: Text) {
+    opdock::serve_if_asked(last_argument.optional("last_argument").ok().flatten());
 }
 
 #[unsafe(no_mangle)]

@@ -1,16 +1,14 @@
 //! The flags that every command takes, and the registry and workspace that they describe.
 
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use opdock::{Bytes, Device, Policy, Registry, Workspace};
+use opdock::{Bytes, Device, Helper, Policy, Registry, Workspace};
 
 use crate::output;
 
-/// The first argument of the child process that tries a plugin before this one loads it.
-pub const PROBE: &str = "--probe-plugin";
 const PROBE_DEADLINE: Duration = Duration::from_secs(20);
 
 #[derive(Clone, clap::Args)]
@@ -30,6 +28,18 @@ pub struct Global {
     /// A plugin's option, as `devices` lists them; may be repeated
     #[arg(long, global = true, value_name = "PLUGIN.NAME=VALUE", value_parser = parse_option)]
     pub option: Vec<(String, String)>,
+    /// Run this plugin in a child process, where a crash or a hang is only an error; may be repeated
+    #[arg(long, global = true, value_name = "NAME", value_delimiter = ',')]
+    pub isolate: Vec<String>,
+    /// An isolated plugin has hung if one call takes longer than this
+    #[arg(
+        long,
+        global = true,
+        value_name = "SECONDS",
+        default_value = "120",
+        requires = "isolate"
+    )]
+    pub isolate_timeout: NonZeroU64,
     /// CPU threads
     #[arg(long, global = true, value_name = "N")]
     pub threads: Option<NonZeroUsize>,
@@ -60,9 +70,14 @@ impl Global {
 
     /// Loads the plugins, for a command that reports on them itself.
     pub fn quiet_registry(&self) -> Result<Registry> {
-        let probe = [std::env::current_exe()?.into_os_string(), PROBE.into()];
-        let builder =
-            Registry::builder().probe(probe, PROBE_DEADLINE).self_test(!self.no_self_test);
+        let helper = Helper::new(std::env::current_exe()?);
+        let builder = Registry::builder()
+            .probe(helper.clone().deadline(PROBE_DEADLINE))
+            .self_test(!self.no_self_test);
+        let helper = helper.deadline(Duration::from_secs(self.isolate_timeout.get()));
+        let builder = self.isolate.iter().fold(builder, |builder, name| {
+            builder.isolate(name.trim().to_ascii_lowercase(), helper.clone())
+        });
         let builder = self.plugin.iter().fold(builder, |builder, path| builder.plugin(path));
         let builder =
             self.option.iter().fold(builder, |builder, (name, value)| builder.option(name, value));

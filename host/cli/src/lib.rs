@@ -30,11 +30,7 @@ struct Cli {
 
 /// Runs the process's command line. The status is 0 if it is done, 1 if it failed, and 2 if it is wrong.
 pub fn main() -> ExitCode {
-    let mut arguments = std::env::args_os().skip(1);
-    if arguments.next().is_some_and(|first| first == global::PROBE) {
-        opdock::run_probe(arguments);
-        return ExitCode::SUCCESS;
-    }
+    opdock::serve_if_asked(std::env::args_os());
     let Cli { command, global } = Cli::parse();
     log::start(global.verbose);
     let is_closed_pipe = |error: &anyhow::Error| {

@@ -3,9 +3,10 @@
 use std::ffi::CString;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use opdock::ops::{AttrKind, AttrSchema, Schema};
-use opdock::{Precision, Support};
+use opdock::{Helper, Precision, Support};
 use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
@@ -19,19 +20,24 @@ use crate::graph::Value;
 /// `plugins` are libraries or folders of them, and come first. `search` adds OPDOCK_PLUGIN_PATH and
 /// the standard folders, and `builtin` the plugins inside this package. `options` are named as
 /// `plugin.option`. A file that does not load gives a RuntimeWarning.
+///
+/// The plugins named in `isolate` run in a child process, where a crash is an exception, as is a call
+/// that takes more than `deadline` seconds. With `probe`, each of the others is tried in one first.
 #[pyclass(module = "opdock", frozen)]
 pub(crate) struct Registry(pub opdock::Registry);
 
 impl Registry {
     pub(crate) fn discover(py: Python) -> Result<Self> {
-        Self::new(py, Vec::new(), None, None, true, true)
+        Self::new(py, Vec::new(), None, None, true, true, Vec::new(), false, 120)
     }
 }
 
 #[pymethods]
 impl Registry {
     #[new]
-    #[pyo3(signature = (plugins=Vec::new(), *, options=None, threads=None, search=true, builtin=true))]
+    #[pyo3(signature = (plugins=Vec::new(), *, options=None, threads=None, search=true, builtin=true,
+        isolate=Vec::new(), probe=false, deadline=120))]
+    #[allow(clippy::too_many_arguments)]
     fn new(
         py: Python,
         plugins: Vec<PathBuf>,
@@ -39,12 +45,22 @@ impl Registry {
         threads: Option<usize>,
         search: bool,
         builtin: bool,
+        isolate: Vec<String>,
+        probe: bool,
+        deadline: u64,
     ) -> Result<Self> {
         let mut builder = opdock::Registry::builder().search(search).built_in(builtin);
         builder = plugins.into_iter().fold(builder, opdock::Builder::plugin);
         builder = threads.into_iter().fold(builder, opdock::Builder::threads);
         for (name, value) in Pairs::or_none(options) {
             builder = builder.option(name, value.str()?.to_str()?);
+        }
+        let helper = || PyResult::Ok(helper(py)?.deadline(Duration::from_secs(deadline)));
+        for name in isolate {
+            builder = builder.isolate(name, helper()?);
+        }
+        if probe {
+            builder = builder.probe(helper()?);
         }
         let registry = py.detach(|| builder.build())?;
         for file in registry.broken() {
@@ -53,6 +69,11 @@ impl Registry {
             PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), &text, 1)?;
         }
         Ok(Self(registry))
+    }
+
+    #[staticmethod]
+    fn _serve(arguments: Vec<PathBuf>) {
+        opdock::serve_if_asked(arguments);
     }
 
     /// The plugins that loaded, in their order of precedence.
@@ -85,6 +106,19 @@ impl Registry {
     fn ops<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
         self.0.schemas().into_iter().map(|schema| describe_op(py, schema)).collect()
     }
+}
+
+/// This interpreter again, with nothing loaded but this module's own file.
+fn helper(py: Python) -> PyResult<Helper> {
+    const SCRIPT: &str = "import sys, importlib.util as util
+spec = util.spec_from_file_location('_native', sys.argv[1])
+module = util.module_from_spec(spec)
+spec.loader.exec_module(module)
+module.Registry._serve(sys.argv)";
+
+    let path = |module, name| py.import(module)?.getattr(name)?.extract::<PathBuf>();
+    let interpreter = Helper::new(path("sys", "executable")?);
+    Ok(interpreter.arg("-Ic").arg(SCRIPT).arg(path("opdock._native", "__file__")?))
 }
 
 fn describe_op<'py>(py: Python<'py>, op: &Schema) -> PyResult<Bound<'py, PyAny>> {

@@ -88,3 +88,17 @@ def test_a_graph_file_with_an_own_op(folder: Path) -> None:
     h = random(4, 32) @ w.T
     y, _ = session.run({graph["x"]: random(4, 32)})
     np.testing.assert_allclose(y, np.maximum(h, 0) / 2 + h, atol=1e-4)
+
+
+def test_an_isolated_plugin_can_crash(tmp_path: Path) -> None:
+    source = (TEMPLATE / "plugin.c").read_text().replace("return a * x + y;", "abort();")
+    build = ["cc", "-shared", "-fPIC", f"-I{ROOT}/abi/ffi/include", "-xc", "-", "-o", "libt.so"]
+    subprocess.run(build, input=source, text=True, cwd=tmp_path, check=True)
+    registry = Registry([tmp_path], search=False, isolate=["template", "cpu"], probe=True)
+    graph, workspace = Graph(registry), Workspace(registry, devices=["cpu", "template"])
+    x, values = graph.input("x", [4]), random(4)
+    session = workspace.plan(graph, [graph.node("template.axpy", [x, x])]).compile()
+    with pytest.raises(opdock.Error, match="SIGABRT"):
+        session.run({x: values})
+    [result] = workspace.plan(graph, [graph.relu(x)]).compile().run({x: values})
+    np.testing.assert_array_equal(result, np.maximum(values, 0))

@@ -51,7 +51,8 @@ pub use opdock_sdk::{
 };
 pub use plan::{Estimate, MemoryUse, Plan, PlannedCopy, PlannedNode};
 pub use registry::{
-    Builder, Device, OwnOp, Plugin, PluginOption, Registry, Skipped, Support, run_probe,
+    Builder, Device, Helper, OwnOp, Plugin, PluginOption, Registry, Skipped, Support,
+    serve_if_asked,
 };
 pub use run::{Bindings, BoundSession, GroupInfo, Progress, RawMemory, Run, Session, Span};
 pub use self_test::SelfTest;

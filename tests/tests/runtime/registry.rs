@@ -96,10 +96,10 @@ fn the_command_survives_a_plugin_that_crashes_as_it_loads() {
 
 #[test]
 fn a_probe_that_hangs_is_ended_at_its_deadline() {
-    let probe = ["sh", "-c", "exec sleep 600"];
+    let helper = opdock::Helper::new("sh").arg("-c").arg("exec sleep 600");
     let builder = builder()
         .plugin(plugin_path("opdock-twelve"))
-        .probe(probe, std::time::Duration::from_millis(50));
+        .probe(helper.deadline(std::time::Duration::from_millis(50)));
     assert!(builder.build().unwrap().broken()[0].reason.contains("did not answer"));
 }
 
@@ -138,7 +138,33 @@ fn plugins_are_found_in_each_place_and_the_first_of_a_name_wins() {
     }
     assert!(reasons().is_empty());
     std::fs::set_permissions(&places[3], std::fs::Permissions::from_mode(0o777)).unwrap();
-    assert!(reasons()[0].contains("any user may write"));
+    assert!(reasons()[0].contains("other users may change"));
+}
+
+#[test]
+fn no_plugin_is_loaded_unasked_from_the_current_folder_or_from_one_that_others_may_change() {
+    let root = tempfile::tempdir().unwrap();
+    let (above, folder) = (root.path().join("above"), root.path().join("above/plugins"));
+    let library = folder.join("libtwelve.so");
+    std::fs::create_dir_all(&folder).unwrap();
+    std::fs::copy(plugin_path("opdock-twelve"), &library).unwrap();
+    let loads = |path: &Path, flags: &str| {
+        let mut command =
+            opdock(&format!("devices --no-self-test {flags}")).env("OPDOCK_PLUGIN_PATH", path);
+        command.command().current_dir(&folder);
+        command.succeeds().stdout.contains("twelve:0")
+    };
+    assert!(loads(&folder, "") && loads(Path::new(""), "--plugin ."));
+    for relative in ["", ":", ".", "libtwelve.so", "../plugins"] {
+        assert!(!loads(Path::new(relative), ""), "{relative}");
+    }
+    let chmod =
+        |path, mode| std::fs::set_permissions(path, std::fs::Permissions::from_mode(mode)).unwrap();
+    for (open, mode) in [(&library, 0o777), (&folder, 0o1777), (&above, 0o777)] {
+        chmod(open, mode);
+        assert!(!loads(&folder, "") && loads(&library, ""), "{open:?}");
+        chmod(open, 0o755);
+    }
 }
 
 #[test]

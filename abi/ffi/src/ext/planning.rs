@@ -118,7 +118,9 @@ impl Extension for Cost {
 
 /// How fast a device is. Every figure is positive and finite.
 #[repr(C)]
-#[derive(StableAbi, Clone, Copy, Debug, Default, PartialEq)]
+#[derive(
+    StableAbi, Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize,
+)]
 pub struct Rates {
     /// Seconds to start an executable and wait for it.
     pub run_seconds: f64,

@@ -9,8 +9,8 @@ use opdock_abi::{self as abi, Call, Sink, Slice, Status};
 use super::{answer, from_handle, into_handle, on_device};
 use crate::wire::{Bump, Code, Wire, copy_all, lend_all};
 use crate::{
-    Async, Cost, Error, HostMemory, Import, Node, OwnOps, PackWeights, Prepare, Profile, ProfileMode,
-    Tensor,
+    Async, Cost, Error, HostMemory, Import, Node, OwnOps, PackWeights, Prepare, Profile,
+    ProfileMode, Tensor,
 };
 
 fn offer<E: Extension>(name: &[u8], table: &'static E) -> Option<*const c_void> {

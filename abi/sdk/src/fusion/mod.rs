@@ -29,7 +29,7 @@ impl Node {
 
 /// One or more nodes that run as one step, which may be several kernels. Nothing that the step
 /// touches shares memory with anything else that it touches.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Fusion {
     /// Indices into the prepared nodes, in the order in which `compile` should get them. A node
     /// comes after those that it depends on.

@@ -97,7 +97,23 @@ static void an_application_may_bring_its_own_folder(void) {
     opdock_options_free(options);
 }
 
+static void a_program_may_be_its_own_helper(void) {
+    opdock_options *options;
+    opdock_registry *registry;
+    OK(opdock_options_new, &options);
+    OK(opdock_options_set_text, options, "plugins", plugin_folder);
+    OK(opdock_options_set_text, options, "isolate", "template");
+    OK(opdock_options_set_text, options, "helper", "/no/such/program");
+    INVALID("cannot start", opdock_registry_new, options, &registry);
+    OK(opdock_options_set_text, options, "helper", "/proc/self/exe");
+    OK(opdock_registry_new, options, &registry);
+    devices_say_what_they_support(registry);
+    opdock_registry_free(registry);
+    opdock_options_free(options);
+}
+
 void test_registry(void) {
+    a_program_may_be_its_own_helper();
     /* The second part's registries live beside this one, and do not change it. */
     opdock_registry *registry = new_registry();
     an_application_may_bring_its_own_folder();

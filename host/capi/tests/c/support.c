@@ -4,6 +4,7 @@
 const char *plugin_folder, *example_file, *empty_folder, *model_name;
 
 int main(int argc, char **argv) {
+    opdock_serve_if_asked(argv[argc - 1]);
     CHECK(argc == 5);
     plugin_folder = argv[1], example_file = argv[2], empty_folder = argv[3], model_name = argv[4];
     test_arguments();

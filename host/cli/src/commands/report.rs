@@ -95,6 +95,8 @@ fn flags(global: &Global) -> Vec<String> {
         memory_limit,
         prefer,
         option,
+        isolate,
+        isolate_timeout,
         threads,
         no_self_test,
         json: _,
@@ -106,6 +108,8 @@ fn flags(global: &Global) -> Vec<String> {
     flags.extend(memory_limit.iter().map(|(id, bytes)| format!("--memory-limit {id}={bytes}")));
     flags.extend(prefer.iter().map(|id| format!("--prefer {id}")));
     flags.extend(option.iter().map(|(name, value)| format!("--option {name}={value}")));
+    flags.extend(isolate.iter().map(|name| format!("--isolate {name}")));
+    flags.extend(isolate.first().map(|_| format!("--isolate-timeout {isolate_timeout}")));
     flags.extend(threads.map(|threads| format!("--threads {threads}")));
     flags.extend(no_self_test.then(|| "--no-self-test".to_owned()));
     flags

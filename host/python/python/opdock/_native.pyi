@@ -71,6 +71,9 @@ class Registry:
         threads: int | None = None,
         search: bool = True,
         builtin: bool = True,
+        isolate: Sequence[str] = ...,
+        probe: bool = False,
+        deadline: int = 120,
     ) -> Self: ...
     def plugins(self) -> list[Plugin]: ...
     def skipped(self) -> dict[str, str]: ...

@@ -2,12 +2,10 @@
 
 use std::sync::Arc;
 
-use opdock_abi::{self as abi, Slice, ext};
-use opdock_sdk::wire::{Bump, Code, Wire};
-use opdock_sdk::{Cancel, DeviceKind, Tensor, Usage};
+use opdock_sdk::{BufferId, DeviceKind, Tensor, Usage};
 
 use super::Device;
-use super::table::entry;
+use super::backend::{Handle, Place};
 use crate::{Error, Result};
 
 /// A range of the host's memory that a device may import.
@@ -40,7 +38,7 @@ impl HostPages {
 /// Memory on a device.
 pub struct Buffer {
     device: Device,
-    handle: abi::Buffer,
+    handle: BufferId,
     size: usize,
     host_pointer: *mut u8,
     imported: Option<HostPages>,
@@ -54,17 +52,16 @@ unsafe impl Sync for Buffer {}
 impl Buffer {
     /// A buffer of zeros.
     pub fn new(device: &Device, size: usize, usage: Usage) -> Result<Self> {
-        let mut out =
-            abi::Allocation { buffer: abi::Buffer::NONE, host_pointer: std::ptr::null_mut() };
-        let allocated = device.call(Cancel::never(), |table, device, call| {
-            // SAFETY: the handle is live and locked, and every pointer outlives the call.
-            unsafe { entry!(table, allocate)(device, size as u64, usage.encode(), &mut out, call) }
-        });
-        if let Err(Error::Plugin { source_name, kind, message }) = allocated {
-            let message = format!("cannot allocate {}: {message}", crate::Bytes(size));
-            return Err(Error::Plugin { source_name, kind, message });
+        let out = match device.call(|backend, device| backend.allocate(device, size, usage)) {
+            Err(Error::Plugin { source_name, kind, message }) => {
+                let message = format!("cannot allocate {}: {message}", crate::Bytes(size));
+                return Err(Error::Plugin { source_name, kind, message });
+            }
+            allocated => allocated?,
+        };
+        if out.buffer == BufferId::NONE {
+            return Err(device.fault("it allocated a buffer with the handle 0"));
         }
-        allocated?;
         Ok(Self {
             device: device.clone(),
             handle: out.buffer,
@@ -76,27 +73,12 @@ impl Buffer {
 
     /// A buffer over the host's memory, which must stay mapped while the buffer is used.
     pub fn import(device: &Device, pages: &HostPages) -> Result<Self> {
-        let import = device.table().extension::<ext::HostImport>().and_then(|table| table.import);
-        let import = import.ok_or_else(|| device.fault("it has no host_import extension"))?;
-        let memory = ext::HostMemory {
-            address: std::ptr::with_exposed_provenance_mut(pages.address),
-            size: pages.size as u64,
-            read_only: pages.is_file.into(),
-            is_file_mapping: pages.is_file.into(),
-        };
-        let mut out =
-            abi::Allocation { buffer: abi::Buffer::NONE, host_pointer: std::ptr::null_mut() };
-        // SAFETY: the handle is live and locked, and every pointer outlives the call.
-        device.call(Cancel::never(), |_, device, call| unsafe {
-            import(device, &memory, &mut out, call)
-        })?;
-        let (host_pointer, imported) = (memory.address, Some(pages.clone()));
         Ok(Self {
+            handle: device.call(|backend, device| backend.import(device, pages))?,
             device: device.clone(),
-            handle: out.buffer,
             size: pages.size,
-            host_pointer,
-            imported,
+            host_pointer: std::ptr::with_exposed_provenance_mut(pages.address),
+            imported: Some(pages.clone()),
         })
     }
 
@@ -109,7 +91,7 @@ impl Buffer {
         &self.device
     }
 
-    pub fn handle(&self) -> abi::Buffer {
+    pub fn handle(&self) -> BufferId {
         self.handle
     }
 
@@ -122,92 +104,67 @@ impl Buffer {
             .then_some(std::ptr::slice_from_raw_parts_mut(start, len))
     }
 
+    /// Where `len` bytes start. A plugin is promised that they are in the buffer.
+    fn place(&self, device: Handle, offset: usize, len: usize) -> Place {
+        assert!(offset + len <= self.size, "the planner assigns only ranges that exist");
+        Place { device, buffer: self.handle, offset }
+    }
+
     pub fn write(&self, offset: usize, data: &[u8]) -> Result<()> {
-        debug_assert!(offset + data.len() <= self.size);
-        self.device.call(Cancel::never(), |table, device, call| {
-            // SAFETY: the handles are live, and the range is one that the planner assigned.
-            unsafe {
-                entry!(table, write)(device, self.handle, offset as u64, Slice::new(data), call)
-            }
-        })
+        self.device
+            .call(|backend, device| backend.write(self.place(device, offset, data.len()), data))
     }
 
     pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        debug_assert!(offset + out.len() <= self.size);
-        let (start, len) = (out.as_mut_ptr(), out.len() as u64);
-        self.device.call(Cancel::never(), |table, device, call| {
-            // SAFETY: the handles are live, and the range is one that the planner assigned.
-            unsafe { entry!(table, read)(device, self.handle, offset as u64, start, len, call) }
-        })
+        self.device.call(|backend, device| backend.read(self.place(device, offset, out.len()), out))
     }
 
     /// Queues a read, where the device has the `async` extension.
     pub fn start_read(self: &Arc<Self>, offset: usize, len: usize) -> Result<Option<Ticket>> {
-        let Some(&ext::Async { start_read: Some(start), finish_read: Some(_) }) =
-            self.device.table().extension()
-        else {
-            return Ok(None);
-        };
-        let mut handle = ext::Ticket::default();
-        self.device.call(Cancel::never(), |_, device, call| {
-            // SAFETY: the handles are live, and the range is one that the planner assigned.
-            unsafe { start(device, self.handle, offset as u64, len as u64, &mut handle, call) }
-        })?;
-        Ok(Some(Ticket { buffer: self.clone(), handle: Some(handle), len }))
+        let handle = self
+            .device
+            .call(|backend, device| backend.start_read(self.place(device, offset, len), len))?;
+        Ok(handle.map(|handle| Ticket { buffer: self.clone(), handle: Some(handle), len }))
     }
 
     /// Stores rows of a constant that lives in this buffer, in the plugin's layout.
     pub fn pack(&self, constant: &Tensor, first_row: usize, rows: &[u8]) -> Result<()> {
-        let table = self.device.table().extension::<ext::PackWeights>();
-        let pack = table.and_then(|table| table.pack);
-        let pack = pack.ok_or_else(|| self.device.fault("its pack_weights extension has gone"))?;
-        let arena = Bump::new();
-        self.device.call(Cancel::never(), |_, device, call| {
-            // SAFETY: the handle is live and locked, and every pointer outlives the call.
-            unsafe {
-                pack(device, &constant.lend(&arena), first_row as u64, Slice::new(rows), call)
-            }
-        })
+        self.device.call(|backend, device| backend.pack(device, constant, first_row, rows))
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        // SAFETY: the handles are live; every executable that used the buffer held it until dropped.
-        self.device.tidy(|table, device| unsafe { entry!(table, free)(device, self.handle) });
+        // Every executable that used the buffer held it until dropped.
+        self.device.tidy(|backend, device| backend.free(device, self.handle));
     }
 }
 
 /// A read in progress.
 pub struct Ticket {
     buffer: Arc<Buffer>,
-    handle: Option<ext::Ticket>,
+    handle: Option<Handle>,
     len: usize,
 }
 
 impl Ticket {
     /// Waits for the bytes. `out` has the length that was asked for.
     pub fn finish(mut self, out: &mut [u8]) -> Result<()> {
-        self.end(out)
-    }
-
-    fn end(&mut self, out: &mut [u8]) -> Result<()> {
-        let device = &self.buffer.device;
-        let finish = device.table().extension::<ext::Async>().and_then(|table| table.finish_read);
-        let Some((finish, ticket)) = finish.zip(self.handle.take()) else { return Ok(()) };
-        let (start, len) = (out[..self.len].as_mut_ptr(), self.len as u64);
-        // SAFETY: the handles are live, this is the ticket's last use, and `out` is long enough.
-        device.call(Cancel::never(), |_, device, call| unsafe {
-            finish(device, ticket, start, len, call)
+        self.buffer.device.call(|backend, device| match self.handle.take() {
+            Some(ticket) => backend.finish_read(device, ticket, &mut out[..self.len]),
+            None => Ok(()),
         })
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        if self.handle.is_some() {
-            // Only a run that has already failed abandons a read.
-            let _ = self.end(&mut vec![0; self.len]);
+        // Only a run that has already failed abandons a read.
+        if let Some(ticket) = self.handle {
+            let mut out = vec![0; self.len];
+            self.buffer
+                .device
+                .tidy(|backend, device| drop(backend.finish_read(device, ticket, &mut out)));
         }
     }
 }

@@ -1,17 +1,18 @@
 //! Configures a registry, and loads its plugins.
 
 use std::collections::HashSet;
-use std::ffi::OsString;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::sync::Arc;
 
 use opdock_sdk::{ErrorKind, Options};
 
-use super::plugin::Manifest;
-use super::probe::Probe;
+use super::backend::{Backend, Manifest};
+use super::child::{Helper, Remote};
+use super::local::Local;
+use super::plugin::Instance;
+use super::probe::{self, DriverProbe};
 use super::search::{self, Candidate};
-use super::table::Table;
-use super::{Plugin, Registry, Skipped};
+use super::{OwnOp, Plugin, Registry, Skipped, is_name};
 use crate::error::invalid;
 use crate::{Error, Result};
 
@@ -29,7 +30,8 @@ pub struct Builder {
     options: Vec<(String, String)>,
     threads: Option<usize>,
     cache_dir: Option<PathBuf>,
-    probe: Option<Probe>,
+    probe: Option<Helper>,
+    isolated: Vec<(String, Helper)>,
     self_test: bool,
 }
 
@@ -42,6 +44,7 @@ impl Builder {
             options: Vec::new(),
             threads: None,
             probe: None,
+            isolated: Vec::new(),
             self_test: true,
             cache_dir: dirs::cache_dir().map(|cache| cache.join("opdock")),
         }
@@ -91,16 +94,17 @@ impl Builder {
         self
     }
 
-    /// Tries each library from outside the program in a child process first, and skips one that
-    /// crashes or outlasts the deadline. `command` must pass the arguments that are added to it to
-    /// [`run_probe`](crate::run_probe).
-    pub fn probe(
-        mut self,
-        command: impl IntoIterator<Item: Into<OsString>>,
-        deadline: Duration,
-    ) -> Self {
-        self.probe =
-            Some(Probe { command: command.into_iter().map(Into::into).collect(), deadline });
+    /// Has each plugin list its devices in a child process first, and skips one that crashes or hangs
+    /// there.
+    pub fn probe(mut self, helper: Helper) -> Self {
+        self.probe = Some(helper);
+        self
+    }
+
+    /// Runs the plugin of this name in a child process. If it crashes or hangs, the call in hand
+    /// fails, its devices are lost, and later plans do without them. Its library is never loaded here.
+    pub fn isolate(mut self, plugin: impl Into<String>, helper: Helper) -> Self {
+        self.isolated.push((plugin.into(), helper));
         self
     }
 
@@ -114,10 +118,21 @@ impl Builder {
                 .ok_or_else(|| invalid!("the option {name:?} must be written as plugin.option"))?;
             registry.plugin(plugin).map_err(|error| invalid!("the option {name:?}: {error}"))?;
         }
+        // A misspelt name would leave its plugin loose in this process.
+        for (name, _) in &self.isolated {
+            registry.plugin(name).map_err(|error| match registry.broken() {
+                [] => invalid!("cannot isolate {name:?}: {error}"),
+                [file, ..] => invalid!(
+                    "cannot isolate {name:?}: {error}; {} was skipped: {}",
+                    file.path.display(),
+                    file.reason
+                ),
+            })?;
+        }
         Ok(registry)
     }
 
-    pub(super) fn load_all(&self) -> Result<Registry> {
+    fn load_all(&self) -> Result<Registry> {
         let mut found: Vec<_> = self.paths.iter().flat_map(|path| search::named(path)).collect();
         if self.search {
             found.extend(search::environment().into_iter().chain(search::standard_folders()));
@@ -141,34 +156,73 @@ impl Builder {
     }
 
     fn load(&self, candidate: &Candidate, registry: &mut Registry) -> Result<()> {
-        let Candidate { path, file } = candidate;
-        let probe = self.probe.as_ref().filter(|_| path == file);
-        let probed = probe.map_or(Ok(()), |probe| probe.survives(file, &self.options));
-        let manifest = match probed.and_then(|()| Table::open(file)).and_then(Manifest::read) {
-            Ok(manifest) => manifest,
-            Err(reason) => {
-                registry.broken.push(Skipped::new(path, reason));
-                return Ok(());
-            }
+        let path = &candidate.path;
+        let mut skip = |reason| {
+            registry.broken.push(Skipped::new(path, reason));
+            Ok(())
         };
-        let name = manifest.name.clone();
-        if let Ok(winner) = registry.plugin(&name) {
+        let (mut backend, is_isolated) = match self.open(candidate) {
+            Ok(opened) => opened,
+            Err(reason) => return skip(reason),
+        };
+        let name = backend.manifest().name.clone();
+        if !is_name(&name) {
+            return skip(format!("its name, {name:?}, is not lower-case letters, digits, - and _"));
+        }
+        if let Some(winner) = registry.plugins.iter().find(|plugin| plugin.name() == name) {
             let reason =
                 format!("{} is also named {name}, and comes first", winner.path().display());
             registry.shadowed.push(Skipped::new(path, reason));
             return Ok(());
         }
-        let options = self.options_for(&manifest)?;
-        match Plugin::load(manifest, candidate, options, self.cache_dir_of(&name), self.self_test) {
-            Ok(plugin) => registry.plugins.push(plugin),
+        let options = self.options_for(backend.manifest())?;
+        match backend.load(&options) {
             Err(error)
                 if error.kind == ErrorKind::InvalidArgument && self.sets_options_of(&name) =>
             {
                 return Err(Error::from_plugin(&name, error));
             }
-            Err(error) => registry.broken.push(Skipped::new(path, error)),
+            Err(error) => return skip(error.message),
+            Ok(()) => {}
         }
+        let backend = Arc::from(backend);
+        let instance = Instance {
+            own_ops: match OwnOp::all_of(&backend) {
+                Ok(ops) => ops,
+                Err(reason) => return skip(reason),
+            },
+            backend,
+            options,
+            cache_dir: self.cache_dir_of(&name),
+            self_test: self.self_test,
+            library_bytes: candidate.file.metadata().map_or(0, |file| file.len()),
+            is_isolated,
+        };
+        let helper = self.probe.clone().filter(|_| candidate.is_built_in() && !is_isolated);
+        let probe = helper.map(|helper| DriverProbe { helper, library: candidate.file.clone() });
+        registry.plugins.push(Plugin::new(instance, candidate, probe));
         Ok(())
+    }
+
+    /// The library, and whether it is in a child process; else why it is of no use.
+    fn open(&self, candidate: &Candidate) -> Result<(Box<dyn Backend>, bool), String> {
+        let file = &candidate.file;
+        // Only a library knows its plugin's name, so a stranger's is first opened in a child.
+        let helper = self.probe.iter().chain(self.isolated.iter().map(|(_, helper)| helper)).next();
+        let helper = helper.filter(|_| !candidate.is_built_in());
+        let child = helper.map(|helper| Remote::open(helper, file, false)).transpose()?;
+        let name = match &child {
+            Some(child) => Some(&*child.manifest().name),
+            None => candidate.path.to_str().and_then(|path| path.strip_prefix("builtin:")),
+        };
+        if let Some((_, helper)) = self.isolated.iter().find(|(other, _)| Some(&**other) == name) {
+            return Ok((Box::new(Remote::open(helper, file, true)?), true));
+        }
+        if let Some(child) = child {
+            let options = self.options_for(child.manifest()).unwrap_or_default();
+            probe::survives(child, &options)?;
+        }
+        Ok((Box::new(Local::open(file)?), false))
     }
 
     fn cache_dir_of(&self, plugin: &str) -> Option<PathBuf> {

@@ -4,13 +4,11 @@ use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use opdock_abi::{self as abi, Call, Status};
-use opdock_sdk::wire::{Bump, Wire};
-use opdock_sdk::{Cancel, DeviceInfo, DeviceKind, ErrorKind, HostImport, Options};
+use opdock_sdk::{DeviceInfo, DeviceKind, ErrorKind, HostImport, Options};
 
+use super::backend::{Backend, Handle};
 use super::platform;
 use super::plugin::Instance;
-use super::table::{Table, call, entry};
 use crate::{Calibration, Error, Result, SelfTest, lock};
 
 /// The largest alignment that a device may ask for.
@@ -23,7 +21,7 @@ pub struct Device(pub(super) Arc<Shared>);
 pub(super) struct Shared {
     /// `None` until it is opened. The lock keeps calls on the handle from overlapping. It is closed
     /// before the instance goes, and otherwise only while no buffer or executable is left.
-    pub handle: Mutex<Option<opdock_sdk::Result<Handle>>>,
+    pub handle: Mutex<Option<opdock_sdk::Result<Open>>>,
     pub instance: Arc<Instance>,
     index: u32,
     id: String,
@@ -36,12 +34,16 @@ pub(super) struct Shared {
 }
 
 /// An open device.
-pub(super) struct Handle(Table, abi::Device);
+pub(super) struct Open {
+    backend: Arc<dyn Backend>,
+    handle: Handle,
+    /// Why it no longer works. Only freeing and closing remain then.
+    lost: Option<opdock_sdk::Error>,
+}
 
-impl Drop for Handle {
+impl Drop for Open {
     fn drop(&mut self) {
-        // SAFETY: the handle is live, and `Shared::handle` says why nothing on it is left.
-        unsafe { entry!(self.0, close_device)(self.1) }
+        self.backend.close(self.handle);
     }
 }
 
@@ -69,7 +71,7 @@ impl Device {
         index: u32,
         mut info: DeviceInfo,
     ) -> Result<Self, String> {
-        let id = format!("{}:{index}", instance.manifest.name);
+        let id = format!("{}:{index}", instance.backend.manifest().name);
         let (alignment, max_size) = (info.buffers.alignment, info.buffers.max_size);
         if !alignment.is_power_of_two() || alignment > MAX_ALIGNMENT.min(max_size) {
             return Err(format!(
@@ -88,7 +90,7 @@ impl Device {
         info: DeviceInfo,
         fixed_tiers_off: Option<Vec<String>>,
     ) -> Self {
-        let id = format!("{}:{index}", instance.manifest.name);
+        let id = format!("{}:{index}", instance.backend.manifest().name);
         let (handle, calibration, verdict, as_it_is) = Default::default();
         Self(Arc::new(Shared {
             handle,
@@ -104,7 +106,7 @@ impl Device {
     }
 
     pub(super) fn own_ops(&self) -> &[super::OwnOp] {
-        &self.0.instance.manifest.own_ops
+        &self.0.instance.own_ops
     }
 
     /// The same hardware, opened again with these tiers off. It shares no memory with this one.
@@ -125,7 +127,7 @@ impl Device {
 
     /// Its plugin's name.
     pub fn plugin(&self) -> &str {
-        &self.0.instance.manifest.name
+        &self.0.instance.backend.manifest().name
     }
 
     /// What it is, and what its buffers can do.
@@ -154,10 +156,13 @@ impl Device {
 
     /// The hardware, the driver, the plugin's version and its options.
     pub(super) fn description(&self) -> String {
-        let (Instance { manifest, options, .. }, info) = (&*self.0.instance, self.info());
+        let (Instance { backend, options, is_isolated, .. }, info) =
+            (&*self.0.instance, self.info());
+        let (version, place) =
+            (&backend.manifest().version, if *is_isolated { "; isolated" } else { "" });
         format!(
-            "{self} {}; {}; {}; {:?}; {:?}",
-            manifest.version, info.name, info.driver, info.features, options.0
+            "{self} {version}; {}; {}; {:?}; {:?}{place}",
+            info.name, info.driver, info.features, options.0
         )
     }
 
@@ -182,38 +187,49 @@ impl Device {
         Error::from_plugin(self.id(), opdock_sdk::Error::internal(message))
     }
 
-    pub(super) fn table(&self) -> Table {
-        self.0.instance.manifest.table
+    pub(super) fn backend(&self) -> &dyn Backend {
+        &*self.0.instance.backend
     }
 
     /// Makes a fallible call with the handle open and locked.
-    pub(super) fn call(
+    pub(super) fn call<T>(
         &self,
-        cancel: Cancel,
-        function: impl FnOnce(Table, abi::Device, &Call) -> Status,
-    ) -> Result<()> {
-        self.try_call(cancel, function).map_err(|error| Error::from_plugin(self.id(), error))
+        function: impl FnOnce(&dyn Backend, Handle) -> opdock_sdk::Result<T>,
+    ) -> Result<T> {
+        self.try_call(function).map_err(|error| Error::from_plugin(self.id(), error))
     }
 
-    /// Makes a call that frees something, on a handle that is therefore open.
-    pub(super) fn tidy(&self, function: impl FnOnce(Table, abi::Device)) {
-        if let Some(Ok(Handle(table, handle))) = *lock(&self.0.handle) {
-            function(table, handle);
+    /// Makes a call that ends or frees something, on a handle that is therefore open. It is made on a
+    /// lost device too.
+    pub(super) fn tidy(&self, function: impl FnOnce(&dyn Backend, Handle)) {
+        if let Some(Ok(open)) = &*lock(&self.0.handle) {
+            function(self.backend(), open.handle);
         }
     }
 
-    pub(super) fn try_call(
+    pub(super) fn try_call<T>(
         &self,
-        cancel: Cancel,
-        function: impl FnOnce(Table, abi::Device, &Call) -> Status,
-    ) -> opdock_sdk::Result<()> {
+        function: impl FnOnce(&dyn Backend, Handle) -> opdock_sdk::Result<T>,
+    ) -> opdock_sdk::Result<T> {
         let mut opened = lock(&self.0.handle);
-        let Handle(table, handle) =
-            opened.get_or_insert_with(|| self.open()).as_ref().map_err(Clone::clone)?;
-        call(cancel, |call| function(*table, *handle, call))
+        let open =
+            opened.get_or_insert_with(|| self.open()).as_mut().map_err(|error| error.clone())?;
+        if let Some(lost) = &open.lost {
+            return Err(lost.clone());
+        }
+        function(self.backend(), open.handle).inspect_err(|error| {
+            if error.kind == ErrorKind::DeviceLost {
+                open.lost = Some(error.clone());
+            }
+        })
     }
 
-    fn open(&self) -> opdock_sdk::Result<Handle> {
+    /// Whether it has stopped working or did not open, so that plans do without it.
+    pub fn is_lost(&self) -> bool {
+        matches!(*lock(&self.0.handle), Some(Err(_) | Ok(Open { lost: Some(_), .. })))
+    }
+
+    fn open(&self) -> opdock_sdk::Result<Open> {
         let lost = |why: String| opdock_sdk::Error::new(ErrorKind::DeviceLost, why);
         let verdict = self.self_test().unwrap_or_default();
         if verdict.fault.is_some() {
@@ -224,13 +240,9 @@ impl Device {
         }
         let tiers_off = self.0.fixed_tiers_off.as_ref().unwrap_or(&verdict.tiers_off);
         let options = Options(tiers_off.iter().map(|tier| (tier.clone(), "off".into())).collect());
-        let (mut handle, arena) = (abi::Device::default(), Bump::new());
-        let (open, instance) = (entry!(self.table(), open_device), self.0.instance.handle);
-        // SAFETY: the instance is live, and every pointer outlives the call.
-        let opened = call(Cancel::never(), |call| unsafe {
-            open(instance, self.0.index, options.lend(&arena), &mut handle, call)
-        });
-        opened.map(|()| Handle(self.table(), handle)).map_err(|error| {
+        let backend = self.0.instance.backend.clone();
+        let opened = backend.open(self.0.index, &options);
+        opened.map(|handle| Open { backend, handle, lost: None }).map_err(|error| {
             tracing::warn!("{self} does not open: {error}");
             lost(format!("it does not open: {error}"))
         })

@@ -2,8 +2,12 @@
 
 use std::ffi::c_void;
 use std::panic::catch_unwind;
+use std::sync::{Mutex, OnceLock};
 
 use opdock_abi::{ABI_VERSION, Host, Level, Str};
+use serde::{Deserialize, Serialize};
+
+use crate::lock;
 
 pub static HOST: Host = Host { abi_version: ABI_VERSION, log_enabled, log, extension };
 
@@ -20,15 +24,52 @@ macro_rules! at_level {
     };
 }
 
-extern "C" fn log_enabled(level: Level) -> u32 {
-    catch_unwind(|| at_level!(level, enabled!())).unwrap_or(false).into()
+/// A line of a plugin's log.
+#[derive(Serialize, Deserialize)]
+pub struct Message {
+    level: u32,
+    text: String,
 }
 
-unsafe extern "C" fn log(level: Level, plugin: Str, message: Str) {
+impl Message {
+    pub fn emit(self) {
+        at_level!(Level(self.level), event!(, "{}", self.text));
+    }
+}
+
+/// In a helper process: the most detailed level that its parent keeps, and what it has yet to be told.
+static HELD: OnceLock<(u32, Mutex<Vec<Message>>)> = OnceLock::new();
+
+/// From now on, keeps the messages up to this level for [`take_held`].
+pub fn hold(level: u32) {
+    HELD.get_or_init(|| (level, Mutex::default()));
+}
+
+pub fn take_held() -> Vec<Message> {
+    HELD.get().map(|(_, held)| std::mem::take(&mut *lock(held))).unwrap_or_default()
+}
+
+/// The most detailed level that is kept, or 0.
+pub fn most_detailed() -> u32 {
+    (Level::ERROR.0..=Level::TRACE.0).rfind(|&level| log_enabled(Level(level)) != 0).unwrap_or(0)
+}
+
+extern "C" fn log_enabled(level: Level) -> u32 {
+    match HELD.get() {
+        Some(&(most, _)) => (level.0 <= most).into(),
+        None => catch_unwind(|| at_level!(level, enabled!())).unwrap_or(false).into(),
+    }
+}
+
+unsafe extern "C" fn log(Level(level): Level, plugin: Str, message: Str) {
     // SAFETY: the plugin lends both for this call.
-    let (plugin, message) = unsafe { (plugin.text(), message.text()) };
-    // A subscriber's panic must not unwind into the plugin.
-    let _ = catch_unwind(|| at_level!(level, event!(, "{plugin}: {message}")));
+    let message =
+        Message { level, text: unsafe { format!("{}: {}", plugin.text(), message.text()) } };
+    match HELD.get() {
+        Some((_, held)) => lock(held).push(message),
+        // A subscriber's panic must not unwind into the plugin.
+        None => drop(catch_unwind(|| message.emit())),
+    }
 }
 
 extern "C" fn extension(_name: Str) -> *const c_void {

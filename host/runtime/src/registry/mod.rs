@@ -1,11 +1,14 @@
 //! Finds plugins, loads them, and wraps their tables in safe types. All the runtime's calls across
 //! the ABI are in here.
 
+mod backend;
 mod buffer;
 mod builder;
 pub(crate) mod cache;
+mod child;
 mod device;
 mod executable;
+mod local;
 mod log;
 mod own_op;
 pub(crate) mod platform;
@@ -18,13 +21,14 @@ mod table;
 
 use std::path::{Path, PathBuf};
 
+pub use backend::PluginOption;
 pub(crate) use buffer::{Buffer, HostPages, Ticket};
 pub use builder::Builder;
+pub use child::{Helper, serve_if_asked};
 pub use device::Device;
 pub(crate) use executable::Executable;
 pub use own_op::OwnOp;
-pub use plugin::{Plugin, PluginOption};
-pub use probe::run_probe;
+pub use plugin::Plugin;
 pub use questions::Support;
 
 use opdock_ops::{SCHEMAS, Schema};

@@ -3,12 +3,10 @@
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use opdock_abi::{Sink, ext};
 use opdock_ops::{Attr, AttrKind, Attrs, DType, OpError, Schema, TensorType};
-use opdock_sdk::wire::{Bump, Wire, copy_all};
-use opdock_sdk::{Cancel, ErrorKind, Node, OpInfo, Step, Tensor};
+use opdock_sdk::{Node, OpInfo, Step, Tensor};
 
-use super::table::{Table, call};
+use super::backend::Backend;
 use crate::error::invalid;
 use crate::file::Operands;
 use crate::{Graph, Result, Value, lock};
@@ -18,7 +16,7 @@ use crate::{Graph, Result, Value, lock};
 #[derive(Clone)]
 pub struct OwnOp {
     declared: Arc<Declared>,
-    table: Table,
+    backend: Arc<dyn Backend>,
 }
 
 struct Declared {
@@ -63,15 +61,11 @@ impl Declared {
 
 impl OwnOp {
     /// The ops of a plugin; else why it is of no use.
-    pub(super) fn all_of(table: Table) -> Result<Vec<Self>, String> {
-        let Some(extension) = table.extension::<ext::OpSchema>() else { return Ok(Vec::new()) };
-        if extension.infer.is_none() {
-            return Err("the entry `infer` of its op_schema table is null".to_owned());
-        }
-        // SAFETY: the table's strings and lists stay valid until the process ends.
-        let infos = unsafe { copy_all::<OpInfo>(extension.ops) };
-        let infos = infos.map_err(|error| format!("its op_schema table: {error}"))?;
-        infos.into_iter().map(|info| Ok(Self { declared: Declared::of(info)?, table })).collect()
+    pub(super) fn all_of(backend: &Arc<dyn Backend>) -> Result<Vec<Self>, String> {
+        let op = |info: &OpInfo| {
+            Ok(Self { declared: Declared::of(info.clone())?, backend: backend.clone() })
+        };
+        backend.manifest().own_ops.iter().map(op).collect()
     }
 
     /// The op with this name; `None` for a name that only a standard op can have.
@@ -126,12 +120,10 @@ impl OwnOp {
     ) -> Result<Option<Vec<Value>>> {
         let types = inputs.iter().map(|input| input.map(|x| graph.ty(x).cloned()).transpose());
         let (node, results) = self.validate(&types.collect::<Result<Vec<_>>>()?, attrs)?;
-        let Some(decompose) = self.extension().decompose else { return Ok(None) };
         let wrong =
             |cause: &dyn fmt::Display| invalid!("the decomposition of {}: {cause}", node.op);
-        let steps: Vec<Step> = match ask(decompose, &node) {
-            Err(error) if error.kind == ErrorKind::Unsupported => return Ok(None),
-            steps => steps.map_err(|error| wrong(&error))?,
+        let Some(steps) = self.backend.decompose(&node).map_err(|error| wrong(&error))? else {
+            return Ok(None);
         };
         let mut values = inputs.to_vec();
         values.resize(node.inputs.len(), None);
@@ -180,9 +172,7 @@ impl OwnOp {
             outputs: Vec::new(),
             attrs: self.canonical(attrs)?,
         };
-        let infer = self.extension().infer.expect("a table without it is refused");
-        let results: Vec<TensorType> =
-            ask(infer, &node).map_err(|error| OpError::new(error.message))?;
+        let results = self.backend.infer(&node).map_err(|error| OpError::new(error.message))?;
         if results.is_empty() {
             return Err(OpError::new("its shape rule gave no result"));
         }
@@ -217,26 +207,4 @@ impl OwnOp {
         }
         Ok(sent)
     }
-
-    fn extension(&self) -> &'static ext::OpSchema {
-        self.table.extension().expect("the op came from this extension")
-    }
-}
-
-type Question<Raw> = unsafe extern "C" fn(
-    *const opdock_abi::Node,
-    Sink<Raw>,
-    *const opdock_abi::Call,
-) -> opdock_abi::Status;
-
-/// What one of the extension's functions sends about a node.
-fn ask<W: Wire>(question: Question<W::Raw>, node: &Node) -> opdock_sdk::Result<Vec<W>> {
-    let (mut answers, arena) = (Vec::new(), Bump::new());
-    // SAFETY: the plugin lends the value for the duration of `put`.
-    let mut receive = |raw: &W::Raw| answers.push(unsafe { W::copy(raw) });
-    // SAFETY: every pointer outlives the call.
-    call(Cancel::never(), |call| unsafe {
-        question(&node.lend(&arena), Sink::new(&mut receive), call)
-    })?;
-    answers.into_iter().collect()
 }

@@ -4,13 +4,18 @@ use std::ffi::{CStr, c_void};
 use std::fs::File;
 use std::io::{self, Write};
 use std::ops::Range;
-use std::os::fd::IntoRawFd;
-use std::os::unix::fs::PermissionsExt;
+use std::os::fd::{AsFd, AsRawFd, IntoRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+pub use std::os::unix::net::UnixStream as Socket;
+use std::os::unix::process::{CommandExt, parent_id};
 use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+use std::sync::atomic::AtomicU32;
+use std::time::Duration;
 
 use libloading::os::unix::{RTLD_LOCAL, RTLD_NOW};
-use memmap2::{Advice, Mmap, UncheckedAdvice};
-use rustix::fs::{MemfdFlags, memfd_create};
+use memmap2::{Advice, Mmap, MmapRaw, UncheckedAdvice};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
 /// A shared library. It is never unloaded: drivers keep threads and exit handlers.
 pub struct Library(std::mem::ManuallyDrop<libloading::os::unix::Library>);
@@ -48,9 +53,21 @@ pub fn file_in_memory(name: &str, bytes: &[u8]) -> io::Result<PathBuf> {
     Ok(format!("/proc/self/fd/{}", file.into_raw_fd()).into())
 }
 
-/// Whether any user of the machine may change this file or folder.
-pub fn anyone_may_write(path: &Path) -> bool {
-    path.metadata().is_ok_and(|metadata| metadata.permissions().mode() & 0o002 != 0)
+/// This file or folder, or one above it, if a user other than this one or root may change it. This
+/// user's own group does not count as others.
+pub fn open_to_others(path: &Path) -> Option<&Path> {
+    const STICKY: u32 = 0o1000;
+
+    let me = Path::new("/proc/self").metadata().ok()?;
+    let is_open = |&(height, path): &(usize, &Path)| {
+        path.metadata().is_ok_and(|file| {
+            let others = if file.gid() == me.gid() || file.gid() == 0 { 0o002 } else { 0o022 };
+            // In a folder such as /tmp, others can add names but not replace ours.
+            let is_guarded = height > 0 && file.mode() & STICKY != 0;
+            ![0, me.uid()].contains(&file.uid()) || file.mode() & others != 0 && !is_guarded
+        })
+    };
+    path.ancestors().enumerate().find(is_open).map(|(_, path)| path)
 }
 
 /// Drops these pages of a mapped file from the process's resident set.
@@ -73,4 +90,98 @@ pub fn prefetch_pages(file: &Mmap, bytes: Range<usize>) {
 /// The unit in which memory is mapped.
 pub fn page_size() -> usize {
     rustix::param::page_size()
+}
+
+/// What stays the same until the machine restarts.
+pub fn boot_id() -> Option<String> {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()
+}
+
+/// Memory that a child process can map too, by its path.
+pub struct SharedMemory {
+    mapping: MmapRaw,
+    file: Option<File>,
+}
+
+impl SharedMemory {
+    /// `len` zeros.
+    pub fn new(len: usize) -> io::Result<Self> {
+        let file =
+            File::from(memfd_create("opdock", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
+        file.set_len(len as u64)?;
+        // Or the other side could take the pages away, and make this one fault.
+        fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
+        Ok(Self { mapping: MmapRaw::map_raw(&file)?, file: Some(file) })
+    }
+
+    /// The parent's memory at this path.
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let file = File::options().read(true).write(true).open(path)?;
+        Ok(Self { mapping: MmapRaw::map_raw(&file)?, file: None })
+    }
+
+    /// What a child gives to [`Self::open`], until the path is withdrawn.
+    pub fn path(&self) -> PathBuf {
+        let descriptor = self.file.as_ref().map_or(-1, File::as_raw_fd);
+        path_for_child(Path::new(&format!("/proc/self/fd/{descriptor}")))
+    }
+
+    /// Gives back the descriptor, which a mapping does not need.
+    pub fn withdraw_path(&mut self) {
+        self.file = None;
+    }
+
+    pub fn len(&self) -> usize {
+        self.mapping.len()
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        self.mapping.as_mut_ptr()
+    }
+
+    /// The bytes. The two processes take turns on them.
+    pub fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: the mapping lives as long as `self`, cannot shrink, and any bytes are valid.
+        unsafe { std::slice::from_raw_parts_mut(self.start(), self.len()) }
+    }
+
+    /// The first four bytes, which both processes may use at once.
+    pub fn word(&self) -> &AtomicU32 {
+        // SAFETY: a mapping is at least an aligned page, and `bytes` cannot be borrowed meanwhile.
+        unsafe { AtomicU32::from_ptr(self.start().cast()) }
+    }
+}
+
+/// The path by which a child process reaches the file that this one knows as `path`.
+pub fn path_for_child(path: &Path) -> PathBuf {
+    match path.strip_prefix("/proc/self").ok().zip(Path::new("/proc/self").canonicalize().ok()) {
+        Some((rest, this_process)) => this_process.join(rest),
+        None => path.to_owned(),
+    }
+}
+
+/// Starts a child whose standard input is a socket, and gives the other end. No use of that end
+/// blocks for longer than `timeout`. The terminal's Ctrl-C does not reach the child.
+pub fn spawn_with_socket(mut command: Command, timeout: Duration) -> io::Result<(Child, Socket)> {
+    let (ours, theirs) = Socket::pair()?;
+    ours.set_read_timeout(Some(timeout))?;
+    ours.set_write_timeout(Some(timeout))?;
+    Ok((command.stdin(OwnedFd::from(theirs)).process_group(0).spawn()?, ours))
+}
+
+/// The child's end of that socket.
+pub fn socket_from_parent() -> io::Result<Socket> {
+    Ok(io::stdin().as_fd().try_clone_to_owned()?.into())
+}
+
+/// Makes this process end soon after its parent does, even if it hangs.
+pub fn end_with_parent() {
+    let parent = parent_id();
+    std::thread::spawn(move || {
+        while parent_id() == parent {
+            std::thread::sleep(Duration::from_secs(1));
+        }
+        // `exit` would run handlers that the hang may block.
+        std::process::abort();
+    });
 }

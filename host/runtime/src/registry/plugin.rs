@@ -3,72 +3,24 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use opdock_abi::{self as abi, Sink};
-use opdock_sdk::wire::{Bump, Wire};
-use opdock_sdk::{Cancel, DeviceInfo, Options};
+use opdock_sdk::Options;
 
+use super::backend::{Backend, PluginOption};
+use super::probe::DriverProbe;
 use super::search::Candidate;
-use super::table::{Table, call, entry};
-use super::{Device, OwnOp, is_name};
-
-/// An option that a plugin takes.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct PluginOption {
-    /// Without the plugin's name.
-    pub name: String,
-    /// The values, the default and the effect.
-    pub help: String,
-}
-
-/// What a plugin's table says about it.
-pub(super) struct Manifest {
-    pub table: Table,
-    pub name: String,
-    pub version: String,
-    pub options: Vec<PluginOption>,
-    pub own_ops: Vec<OwnOp>,
-}
-
-impl Manifest {
-    pub fn read(table: Table) -> Result<Self, String> {
-        // SAFETY: the table's strings and lists stay valid until the process ends.
-        let (name, version, options) = unsafe {
-            let option = |raw: &abi::OptionInfo| PluginOption {
-                name: raw.name.text(),
-                help: raw.help.text(),
-            };
-            let options = table.0.options.get().iter().map(option).collect();
-            (table.0.name.text(), table.0.version.text(), options)
-        };
-        if !is_name(&name) {
-            return Err(format!("its name, {name:?}, is not lower-case letters, digits, - and _"));
-        }
-        Ok(Self { table, name, version, options, own_ops: OwnOp::all_of(table)? })
-    }
-
-    pub fn takes(&self, option: &str) -> bool {
-        self.options.iter().any(|known| known.name == option)
-    }
-}
+use super::{Device, OwnOp};
 
 /// A plugin's instance. Each of its devices keeps it alive.
 pub(super) struct Instance {
-    pub manifest: Manifest,
-    pub handle: abi::Instance,
+    pub backend: Arc<dyn Backend>,
+    pub own_ops: Vec<OwnOp>,
     pub options: Options,
     /// The plugin's own folder in the cache.
     pub cache_dir: Option<PathBuf>,
     /// Whether its devices are tested before their first use.
     pub self_test: bool,
     pub library_bytes: u64,
-}
-
-impl Drop for Instance {
-    fn drop(&mut self) {
-        // SAFETY: the handle is live, and every device has been closed.
-        unsafe { entry!(self.manifest.table, unload)(self.handle) }
-    }
+    pub is_isolated: bool,
 }
 
 /// A loaded plugin.
@@ -76,45 +28,29 @@ pub struct Plugin {
     instance: Arc<Instance>,
     path: PathBuf,
     is_built_in: bool,
+    /// What must pass before its driver is started here.
+    probe: Option<DriverProbe>,
     devices: OnceLock<Result<Vec<Device>, String>>,
 }
 
 impl Plugin {
-    pub(super) fn load(
-        manifest: Manifest,
-        Candidate { path, file }: &Candidate,
-        options: Options,
-        cache_dir: Option<PathBuf>,
-        self_test: bool,
-    ) -> opdock_sdk::Result<Self> {
-        let (mut handle, arena) = (abi::Instance::default(), Bump::new());
-        let load = entry!(manifest.table, load);
-        // SAFETY: every pointer outlives the call.
-        call(Cancel::never(), |call| unsafe { load(options.lend(&arena), &mut handle, call) })?;
-        let library_bytes = file.metadata().map_or(0, |file| file.len());
-        Ok(Self {
-            instance: Arc::new(Instance {
-                manifest,
-                handle,
-                options,
-                cache_dir,
-                self_test,
-                library_bytes,
-            }),
-            is_built_in: path != file,
-            path: path.clone(),
-            devices: OnceLock::new(),
-        })
+    pub(super) fn new(
+        instance: Instance,
+        candidate: &Candidate,
+        probe: Option<DriverProbe>,
+    ) -> Self {
+        let (path, is_built_in) = (candidate.path.clone(), candidate.is_built_in());
+        Self { instance: Arc::new(instance), path, is_built_in, probe, devices: OnceLock::new() }
     }
 
     /// Its identity, and the first part of its devices' ids.
     pub fn name(&self) -> &str {
-        &self.instance.manifest.name
+        &self.instance.backend.manifest().name
     }
 
     /// Its own version.
     pub fn version(&self) -> &str {
-        &self.instance.manifest.version
+        &self.instance.backend.manifest().version
     }
 
     /// Where it was found; `builtin:NAME` for one inside the program.
@@ -126,14 +62,19 @@ impl Plugin {
         self.is_built_in
     }
 
+    /// Whether it runs in a [child process](super::Builder::isolate).
+    pub fn is_isolated(&self) -> bool {
+        self.instance.is_isolated
+    }
+
     /// The options that it takes.
     pub fn options(&self) -> &[PluginOption] {
-        &self.instance.manifest.options
+        &self.instance.backend.manifest().options
     }
 
     /// The ops that it adds to the standard ones.
     pub fn own_ops(&self) -> &[OwnOp] {
-        &self.instance.manifest.own_ops
+        &self.instance.own_ops
     }
 
     /// Its devices, or why it has none. The first call starts its driver.
@@ -142,14 +83,9 @@ impl Plugin {
     }
 
     fn list(&self) -> Result<Vec<Device>, String> {
-        let mut found = Vec::new();
-        // SAFETY: the plugin lends the description for the duration of `put`.
-        let mut receive = |raw: &abi::DeviceInfo| found.extend(unsafe { DeviceInfo::copy(raw) });
-        let (list, handle) =
-            (entry!(self.instance.manifest.table, list_devices), self.instance.handle);
-        // SAFETY: the handle is live, and the sink outlives the call.
-        call(Cancel::never(), |call| unsafe { list(handle, Sink::new(&mut receive), call) })
-            .map_err(|error| error.message)?;
+        let Instance { backend, options, cache_dir, .. } = &*self.instance;
+        self.probe.iter().try_for_each(|probe| probe.run(options, cache_dir.as_deref()))?;
+        let found = backend.list_devices().map_err(|error| error.message)?;
         if found.is_empty() {
             return Err("it found no devices".to_owned());
         }

@@ -1,66 +1,47 @@
-//! Tries a library in a child process first, so that a crash or a hang in it costs only that library.
+//! Tries a plugin in a child process first, so that a crash or a hang in it costs only that plugin.
 
-use std::ffi::OsString;
-use std::path::Path;
-use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::path::{Path, PathBuf};
 
-use wait_timeout::ChildExt;
+use opdock_sdk::{ErrorKind, Options};
 
-use super::Registry;
+use super::backend::Backend;
+use super::cache::Cached;
+use super::child::{Helper, Remote};
+use super::platform;
 
-/// A program that calls [`run_probe`] with the arguments that follow its own.
-#[derive(Clone, Debug)]
-pub(super) struct Probe {
-    pub command: Vec<OsString>,
-    pub deadline: Duration,
-}
-
-impl Probe {
-    /// Says why the library must not be loaded.
-    pub fn survives(&self, library: &Path, options: &[(String, String)]) -> Result<(), String> {
-        let Some((program, arguments)) = self.command.split_first() else { return Ok(()) };
-        let mut command = Command::new(program);
-        command
-            .args(arguments)
-            .arg(library)
-            .args(options.iter().flat_map(|(name, value)| [name, value]));
-        let unable = |error| format!("it could not be probed: {error}");
-        let mut child = command
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()
-            .map_err(unable)?;
-        match child.wait_timeout(self.deadline).map_err(unable)? {
-            Some(status) if status.success() => Ok(()),
-            Some(status) => {
-                Err(format!("it crashed while it was loaded and asked for its devices ({status})"))
-            }
-            None => {
-                child.kill().and_then(|()| child.wait()).map_err(unable)?;
-                Err(format!("it did not answer within {:?}", self.deadline))
-            }
+/// Loads the plugin and lists its devices, and says why it must not be loaded here. Whatever fails
+/// without harm fails again in this process, which reports it.
+pub fn survives(mut child: Remote, options: &Options) -> Result<(), String> {
+    match child.load(options).and_then(|()| child.list_devices()) {
+        Err(error) if error.kind == ErrorKind::DeviceLost && child.is_gone() => {
+            Err(format!("as it looked for devices, {error}"))
         }
+        _ => Ok(()),
     }
 }
 
-/// The child's side of [`Builder::probe`](super::Builder::probe): loads the library that the
-/// arguments name, and lists its devices. The program should then exit with status 0.
-pub fn run_probe(arguments: impl IntoIterator<Item = OsString>) {
-    let mut arguments = arguments.into_iter();
-    let builder = arguments
-        .next()
-        .into_iter()
-        .fold(Registry::builder(), |builder, library| builder.plugin(library));
-    let words: Vec<_> = arguments.map(|word| word.to_string_lossy().into_owned()).collect();
-    let builder = words
-        .as_chunks()
-        .0
-        .iter()
-        .fold(builder, |builder, [name, value]| builder.option(name, value));
-    // Whatever fails without harm fails again in the parent, which reports it.
-    if let Ok(registry) = builder.search(false).built_in(false).load_all() {
-        registry.devices();
+/// The probe of a built-in plugin. That is sound itself, but starts a driver that may not be.
+pub struct DriverProbe {
+    pub helper: Helper,
+    pub library: PathBuf,
+}
+
+impl DriverProbe {
+    /// Starting a driver twice is slow, so a success is remembered in `cache_dir` until the machine
+    /// restarts, or the options or the environment change.
+    pub fn run(&self, options: &Options, cache_dir: Option<&Path>) -> Result<(), String> {
+        const OF_THE_SHELL: [&str; 4] = ["_", "OLDPWD", "PWD", "SHLVL"];
+
+        let environment =
+            std::env::vars_os().filter(|(name, _)| !OF_THE_SHELL.iter().any(|other| name == other));
+        let circumstances =
+            (platform::boot_id(), &options.0, std::collections::BTreeMap::from_iter(environment));
+        let hash = std::hash::BuildHasher::hash_one(&rustc_hash::FxBuildHasher, circumstances);
+        let file = cache_dir.map(|folder| Cached::new(folder, "probe", ""));
+        if file.as_ref().and_then(Cached::load) != Some(hash) {
+            survives(Remote::open(&self.helper, &self.library, false)?, options)?;
+            file.into_iter().for_each(|file| file.store(&hash));
+        }
+        Ok(())
     }
 }

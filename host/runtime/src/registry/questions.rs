@@ -1,11 +1,8 @@
 //! What the planner asks a device.
 
-use opdock_abi::{self as abi, Sink, Slice, ext};
 use opdock_ops::{Attrs, Op, TensorType, Update};
-use opdock_sdk::wire::{Bump, Code, Wire, lend_all};
-use opdock_sdk::{Cancel, Fusion, Node, Packing, Precision, Rates, Refusal, Tensor};
+use opdock_sdk::{Fusion, Node, Packing, Precision, Rates, Refusal, Tensor};
 
-use super::table::entry;
 use super::{Device, OwnOp};
 use crate::Result;
 
@@ -64,32 +61,16 @@ impl Device {
 
     /// `supports_op`. A device that fails to answer has refused.
     pub(crate) fn ask(&self, node: &Node) -> Support {
-        let (mut precision, arena) = (abi::Precision::FULL, Bump::new());
-        let answer = self.try_call(Cancel::never(), |table, device, call| {
-            // SAFETY: the handle is live and locked, and every pointer outlives the call.
-            unsafe { entry!(table, supports_op)(device, &node.lend(&arena), &mut precision, call) }
-        });
-        match answer {
-            Ok(()) => Support::Yes(Precision::decode(precision)),
+        match self.try_call(|backend, device| backend.supports(device, node)) {
+            Ok(precision) => Support::Yes(precision),
             Err(error) => Support::No(error.message),
         }
     }
 
     /// The `prepare` extension, unchecked; without it, each node is a group.
     pub(crate) fn prepare(&self, nodes: &[Node]) -> Result<Vec<Fusion>> {
-        let Some(prepare) =
-            self.table().extension::<ext::Prepare>().and_then(|table| table.prepare)
-        else {
-            return Ok((0..nodes.len()).map(|node| Fusion::new([node], 0)).collect());
-        };
-        let (mut fusions, arena) = (Vec::new(), Bump::new());
-        // SAFETY: the plugin lends the fusion for the duration of `put`.
-        let mut receive = |raw: &ext::Fusion| fusions.extend(unsafe { Fusion::copy(raw) });
-        self.call(Cancel::never(), |_, device, call| {
-            // SAFETY: the handle is live and locked, and every pointer outlives the call.
-            unsafe { prepare(device, lend_all(nodes, &arena), Sink::new(&mut receive), call) }
-        })?;
-        Ok(fusions)
+        let alone = || (0..nodes.len()).map(|node| Fusion::new([node], 0)).collect();
+        Ok(self.call(|backend, device| backend.prepare(device, nodes))?.unwrap_or_else(alone))
     }
 
     /// The `pack_weights` extension's choice for a constant.
@@ -98,42 +79,24 @@ impl Device {
         constant: &Tensor,
         consumers: &[&Node],
     ) -> Result<Option<Packing>> {
-        let Some(&ext::PackWeights { choose: Some(choose), pack: Some(_) }) =
-            self.table().extension()
-        else {
-            return Ok(None);
-        };
-        let (mut chosen, arena) = (ext::Packing::default(), Bump::new());
-        self.call(Cancel::never(), |_, device, call| {
-            let consumers = consumers.iter().map(|node| node.lend(&arena));
-            let (constant, consumers) =
-                (constant.lend(&arena), Slice::new(arena.alloc_slice_fill_iter(consumers)));
-            // SAFETY: the handle is live and locked, and every pointer outlives the call.
-            unsafe { choose(device, &constant, consumers, &mut chosen, call) }
-        })?;
-        let (bytes, row_granule) = (chosen.bytes as usize, chosen.row_granule.max(1) as usize);
-        let usable = chosen.layout != 0 && (1..=self.info().buffers.max_size).contains(&bytes);
-        Ok(usable.then_some(Packing { layout: chosen.layout, bytes, row_granule }))
+        let chosen =
+            self.call(|backend, device| backend.choose_packing(device, constant, consumers))?;
+        let usable =
+            chosen.filter(|packing| (1..=self.info().buffers.max_size).contains(&packing.bytes));
+        Ok(usable.map(|packing| Packing {
+            row_granule: packing.row_granule.clamp(1, constant.rows().max(1)),
+            ..packing
+        }))
     }
 
     /// The `cost` extension's rates.
     pub(crate) fn rates(&self) -> Option<Rates> {
-        let (rates, mut out) = (self.table().extension::<ext::Cost>()?.rates?, Rates::default());
-        // SAFETY: the handle is live and locked, and every pointer outlives the call.
-        self.try_call(Cancel::never(), |_, device, call| unsafe { rates(device, &mut out, call) })
-            .ok()?;
-        Some(out)
+        self.try_call(|backend, device| backend.rates(device)).ok()?
     }
 
     /// The `cost` extension's time for a node.
     pub(crate) fn own_estimate(&self, node: &Node) -> Option<f64> {
-        let (seconds, mut out, arena) =
-            (self.table().extension::<ext::Cost>()?.seconds?, 0.0, Bump::new());
-        // SAFETY: the handle is live and locked, and every pointer outlives the call.
-        self.try_call(Cancel::never(), |_, device, call| unsafe {
-            seconds(device, &node.lend(&arena), &mut out, call)
-        })
-        .ok()?;
-        (out.is_finite() && out >= 0.0).then_some(out)
+        let seconds = self.try_call(|backend, device| backend.seconds(device, node)).ok()?;
+        seconds.filter(|seconds| seconds.is_finite() && *seconds >= 0.0)
     }
 }

@@ -13,6 +13,12 @@ pub struct Candidate {
     pub file: PathBuf,
 }
 
+impl Candidate {
+    pub fn is_built_in(&self) -> bool {
+        self.path != self.file
+    }
+}
+
 type Found = Result<Candidate, Skipped>;
 
 /// The libraries at a path that the user named: a file, or a folder of them.
@@ -27,11 +33,15 @@ pub fn named(path: &Path) -> Vec<Found> {
     }
 }
 
-/// The libraries that `OPDOCK_PLUGIN_PATH` names.
+/// The libraries that `OPDOCK_PLUGIN_PATH` names, or that are in the folders that it names.
 pub fn environment() -> Vec<Found> {
     let list = std::env::var_os("OPDOCK_PLUGIN_PATH").unwrap_or_default();
     let paths = std::env::split_paths(&list).filter(|path| !path.as_os_str().is_empty());
-    paths.flat_map(|path| named(&path)).collect()
+    let libraries = |path: PathBuf| match path.is_absolute() && !path.is_dir() {
+        true => named(&path),
+        false => searched(&path),
+    };
+    paths.flat_map(libraries).collect()
 }
 
 /// The libraries in the user's folder, then in the one beside the executable.
@@ -39,16 +49,32 @@ pub fn standard_folders() -> Vec<Found> {
     let user = dirs::data_dir().map(|data| data.join("opdock"));
     let beside = std::env::current_exe().ok().and_then(|exe| Some(exe.parent()?.to_owned()));
     let folders = [user, beside].into_iter().flatten().map(|parent| parent.join("plugins"));
-    let found = folders.filter(|folder| folder.is_dir()).flat_map(|folder| named(&folder));
-    found.map(|found| found.and_then(trusted)).collect()
+    folders.filter(|folder| folder.is_dir()).flat_map(|folder| searched(&folder)).collect()
 }
 
-fn trusted(candidate: Candidate) -> Found {
-    if candidate.file.ancestors().take(2).any(platform::anyone_may_write) {
-        let reason = "any user may write to it or to its folder; name it to load it all the same";
-        return Err(Skipped::new(&candidate.path, reason));
+/// The libraries in a folder that no one else can have put there.
+fn searched(folder: &Path) -> Vec<Found> {
+    const REMEDY: &str = "name it with --plugin to load it all the same";
+
+    if folder.is_relative() {
+        return vec![Err(Skipped::new(
+            folder,
+            format!("it depends on the current folder; {REMEDY}"),
+        ))];
     }
-    Ok(candidate)
+    let trusted = |candidate: Candidate| {
+        // A link can be changed through its own folder, and its target through another.
+        let real = [folder, &candidate.file].map(|path| path.canonicalize().unwrap_or(path.into()));
+        let paths = [&*real[0], &real[1], &real[1].with_file_name("")].map(Path::to_owned);
+        match paths.iter().find_map(|path| platform::open_to_others(path)) {
+            Some(open) => Err(Skipped::new(
+                &candidate.path,
+                format!("other users may change {}; {REMEDY}", open.display()),
+            )),
+            None => Ok(candidate),
+        }
+    };
+    named(folder).into_iter().map(|found| found.and_then(trusted)).collect()
 }
 
 fn libraries_in(folder: &Path) -> std::io::Result<Vec<PathBuf>> {

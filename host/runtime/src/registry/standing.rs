@@ -18,7 +18,10 @@ impl Device {
     /// The features that an option can switch off.
     pub(crate) fn tiers(&self) -> Vec<String> {
         let features = self.info().features.iter();
-        features.filter(|feature| self.0.instance.manifest.takes(feature)).cloned().collect()
+        features
+            .filter(|feature| self.0.instance.backend.manifest().takes(feature))
+            .cloned()
+            .collect()
     }
 
     /// Tests it, unless it has a verdict. The planner calls this before it puts anything there.

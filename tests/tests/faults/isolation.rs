@@ -1,0 +1,152 @@
+//! A plugin in a child process: it gives the same results, and its death is only an error.
+
+use std::time::Duration;
+
+use opdock::{Attrs, Builder, Canceller, DType, Error, ErrorKind, Helper, Policy, Registry};
+use opdock_tests::{Opdock, has_vulkan, opdock, plugin_path};
+
+use crate::{Job, assert_right, sabotaged};
+
+fn helper() -> Helper {
+    Helper::new(Opdock::program())
+}
+
+fn on(device: &str) -> Policy {
+    Policy { devices: vec![device.to_owned()], ..Policy::default() }
+}
+
+fn built_in() -> Builder {
+    Registry::builder().search(false).cache_dir(None).self_test(false)
+}
+
+#[test]
+fn an_isolated_cpu_gives_the_same_bits() {
+    let (job, registry) = (Job::new(), built_in().isolate("cpu", helper()).build().unwrap());
+    assert!(registry.plugin("cpu").unwrap().is_isolated());
+    let expected = job.run(&built_in().build().unwrap(), &on("cpu")).unwrap();
+    assert_eq!(job.run(&registry, &on("cpu")).unwrap(), expected);
+}
+
+#[test]
+fn isolated_plugins_pass_the_kit_and_share_a_graph() {
+    let checked = opdock("check --device cpu --isolate cpu --sample 150").json();
+    assert!(checked["passed"].as_u64() > Some(150) && checked["unsupported"] == 0, "{checked}");
+    if has_vulkan() {
+        let example = opdock_tests::repository_path("examples/experts.json");
+        let split = "exec --prefer vulkan --memory-limit vulkan:0=64KiB";
+        let outputs =
+            |flags| opdock(&format!("{split} {flags}")).arg(&example).json()["outputs"].take();
+        assert_eq!(outputs("--isolate cpu,vulkan --profile"), outputs(""));
+    }
+}
+
+#[test]
+fn an_isolated_plugin_keeps_its_own_ops_and_is_never_loaded_here() -> opdock::Result<()> {
+    let library = plugin_path("opdock-template-rust");
+    let registry = built_in().plugin(&library).isolate("template", helper()).build()?;
+    let mut graph = registry.graph();
+    let x = graph.input("x", DType::F32, [2]);
+    let y = graph.node("template.axpy", &[Some(x), Some(x)], &Attrs::new().with("a", 2))?;
+    let [y] = registry
+        .workspace(&on("template"))?
+        .plan(&graph, [y])?
+        .compile()?
+        .run([(x, &[1f32, 2.0])])?;
+    assert_eq!(y.to_vec::<f32>()?, [3.0, 6.0]);
+    let mapped = std::fs::read_to_string("/proc/self/maps").unwrap();
+    assert!(!mapped.contains("opdock_template_rust"));
+    Ok(())
+}
+
+/// The saboteur strikes in this call. The job fails with `cause`, or is planned around it; and then
+/// runs without it.
+fn survives(function: &str, at: &str, how: &str, helper: Helper, cause: &str) {
+    let job = Job::new();
+    let builder = sabotaged(&[("function", function), ("at", at), ("how", how)]).built_in(true);
+    let registry = builder.self_test(false).isolate("saboteur", helper).build().unwrap();
+    let error = job.run(&registry, &on("saboteur")).expect_err(function).to_string();
+    assert!(error.contains(cause), "{function}: {error}");
+    let either = ["saboteur", "cpu"].into_iter().filter(|id| registry.device(id).is_ok());
+    let either = Policy { devices: either.map(str::to_owned).collect(), ..Policy::default() };
+    assert_right(&job.run(&registry, &either).expect(function), &job.expected(), function);
+}
+
+#[test]
+fn a_segmentation_fault_in_any_call_is_an_error() {
+    for function in
+        ["list_devices", "open_device", "supports_op", "prepare", "choose", "allocate", "import"]
+    {
+        survives(function, "0", "segfault", helper(), "SIGSEGV");
+    }
+    for function in ["pack", "write", "compile", "run", "wait", "read"] {
+        survives(function, "1", "segfault", helper(), "SIGSEGV");
+    }
+}
+
+#[test]
+fn a_hang_is_an_error() {
+    survives(
+        "run",
+        "1",
+        "hang",
+        helper().deadline(Duration::from_secs(5)),
+        "did not answer within 5s",
+    );
+}
+
+#[test]
+fn cancelling_reaches_the_child() {
+    let builder = sabotaged(&[("function", "run"), ("at", "0"), ("how", "wait-for-cancel")]);
+    let (job, canceller) = (Job::new(), Canceller::new());
+    let registry = builder.isolate("saboteur", helper()).build().unwrap();
+    let policy = Policy { canceller: Some(canceller.clone()), ..Policy::default() };
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            std::thread::sleep(Duration::from_secs(1));
+            canceller.cancel();
+        });
+        let outcome = job.run(&registry, &policy);
+        assert!(
+            matches!(outcome, Err(opdock_models::Error::Runtime(Error::Cancelled))),
+            "{outcome:?}"
+        );
+    });
+}
+
+#[test]
+fn a_device_that_is_lost_in_this_process_is_planned_around() {
+    let builder = sabotaged(&[("function", "run"), ("at", "1"), ("how", "3")]).built_in(true);
+    let (job, registry) = (Job::new(), builder.build().unwrap());
+    let both = Policy {
+        devices: vec!["saboteur".into(), "cpu".into()],
+        prefer: Some("saboteur".into()),
+        ..Policy::default()
+    };
+    let lost = job.run(&registry, &both);
+    assert!(matches!(
+        lost,
+        Err(opdock_models::Error::Runtime(Error::Plugin { kind: ErrorKind::DeviceLost, .. }))
+    ));
+    assert_right(&job.run(&registry, &both).unwrap(), &job.expected(), "afterwards");
+}
+
+#[test]
+fn the_command_names_what_went_wrong() {
+    opdock("devices --isolate cpv").fails_with(&["cannot isolate \"cpv\""]);
+    let victim = format!("saboteur.victim={}", plugin_path("opdock-cpu").display());
+    opdock("exec --isolate saboteur --device saboteur --option saboteur.function=run")
+        .arg("--option=saboteur.at=0")
+        .arg("--option=saboteur.how=segfault")
+        .flag("--option", victim)
+        .flag("--plugin", plugin_path("opdock-saboteur"))
+        .arg(opdock_tests::repository_path("examples/linear.json"))
+        .fails_with(&["saboteur:0: its process crashed", "SIGSEGV"]);
+}
+
+#[test]
+fn a_helper_that_is_none_is_refused() {
+    for (program, cause) in [("/no/such/program", "cannot start"), ("true", "exit status: 0")] {
+        let error = built_in().isolate("cpu", Helper::new(program)).build().err().unwrap();
+        assert!(error.to_string().contains(cause), "{error}");
+    }
+}
