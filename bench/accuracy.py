@@ -2,6 +2,7 @@
 """Measure how far opdock's next-token distributions are from an f32 run of the same weights.
 
     accuracy.py smollm2-135m-q4_0.gguf ... [--device cpu] [--batch 1 7 512] [--llama-cpp]
+                [other flags for opdock]
 
 The reference is the NumPy Llama below, over the weights as the gguf package dequantises them. The
 figure is the mean KL divergence over the first 512 tokens of a text. The exit status is 1 if a
@@ -113,6 +114,7 @@ def opdock_logits(
             ids,
             "-o",
             out,
+            *args.flags,
         )
         return np.asarray(np.load(out))
 
@@ -134,7 +136,8 @@ def main() -> int:
     parser.add_argument("--text", type=Path, default=HERE / "prose.txt")
     parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--llama-cpp", action="store_true", help="score llama.cpp on the same text")
-    args = parser.parse_args()
+    args, flags = parser.parse_known_args()
+    args.flags = flags
 
     failed = False
     for model in args.models:

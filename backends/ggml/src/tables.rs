@@ -26,9 +26,9 @@ pub enum Table {
     /// As i32, with −1 made 0.
     Slots { ids: Tensor, count: usize },
     /// f16 `[rows, the form's keys]`: 0 in a query's range and −∞ outside. Irregular where a query
-    /// sees no key. That one is shown the first, since some backends would divide 0 by 0.
+    /// sees no key.
     Mask { ranges: Tensor, keys: usize, rows: usize },
-    /// f32 for each query: 1 if it sees a key, else 0.
+    /// i32 for each query: its own index if it sees a key, else the number of queries.
     Sighted { ranges: Tensor },
     /// f32 for each token of equal runs: 1 if it counts, else 0. Irregular where one does not.
     Counted { slots: Option<Tensor>, lengths: Option<Tensor>, tokens: usize },
@@ -89,7 +89,7 @@ impl Table {
             Self::Targets { .. } => row(DType::I64, form.span.len()),
             Self::Sources { .. } => row(DType::I32, form.span.len()),
             Self::Mask { rows, .. } => TensorType::new(DType::F16, [*rows, form.span.len()]),
-            Self::Sighted { ranges } => row(DType::F32, ranges.rows()),
+            Self::Sighted { ranges } => row(DType::I32, ranges.rows()),
             Self::Counted { tokens, .. } => row(DType::F32, *tokens),
             Self::Weight(weight) => weight.ty.clone(),
         }
@@ -130,8 +130,11 @@ impl Table {
             Self::Mask { keys, rows, .. } => {
                 form = mask(&next(0..*keys as i64 + 1)?, *keys, *rows, out)
             }
-            Self::Sighted { .. } => {
-                put_flags(out, next(0..i64::MAX)?.chunks(2).map(|range| range[0] < range[1]));
+            Self::Sighted { ranges } => {
+                let (bounds, queries) = (next(0..i64::MAX)?, ranges.rows() as i64);
+                let pick =
+                    |(at, range): (i64, &[i64])| if range[0] < range[1] { at } else { queries };
+                put_i32(out, (0..).zip(bounds.chunks(2)).map(pick));
             }
             Self::Counted { slots, lengths, tokens } => {
                 let runs = slots.as_ref().map_or(1, |slots| slots.len());
@@ -141,7 +144,8 @@ impl Table {
                 let lengths =
                     slots.iter().zip(lengths).map(|(&slot, len)| if slot < 0 { 0 } else { len });
                 form.irregular = lengths.clone().any(|len| len < run);
-                put_flags(out, lengths.flat_map(|len| (0..run).map(move |token| token < len)));
+                let flags = lengths.flat_map(|len| (0..run).map(move |token| token < len));
+                out.extend(flags.flat_map(|flag| f32::from(flag).to_le_bytes()));
             }
         }
         Some(form)
@@ -167,10 +171,6 @@ fn put_i32(out: &mut Vec<u8>, values: impl IntoIterator<Item = i64>) {
     out.extend(values.into_iter().flat_map(|value| (value as i32).to_le_bytes()));
 }
 
-fn put_flags(out: &mut Vec<u8>, flags: impl Iterator<Item = bool>) {
-    out.extend(flags.flat_map(|flag| f32::from(flag).to_le_bytes()));
-}
-
 /// `bounds` holds each query's first key and the one after its last.
 fn mask(bounds: &[i64], keys: usize, rows: usize, out: &mut Vec<u8>) -> Form {
     let ranges = bounds.chunks(2).map(|range| range[0] as usize..range[1] as usize);
@@ -179,8 +179,8 @@ fn mask(bounds: &[i64], keys: usize, rows: usize, out: &mut Vec<u8>) -> Form {
     let span = seen.start / KEY_RUN * KEY_RUN..seen.end.next_multiple_of(KEY_RUN).min(keys);
     let mut row = vec![f16::NEG_INFINITY; span.len()];
     for range in ranges.clone().chain(std::iter::repeat(0..0)).take(rows) {
-        let range = if range.is_empty() { seen.start..seen.start + 1 } else { range };
-        let shown = range.start - span.start..range.end - span.start;
+        let shown =
+            if range.is_empty() { 0..0 } else { range.start - span.start..range.end - span.start };
         row[shown.clone()].fill(f16::ZERO);
         out.extend_from_slice(bytemuck::cast_slice(&row));
         row[shown].fill(f16::NEG_INFINITY);
@@ -209,7 +209,7 @@ mod tests {
         let (form, bytes) = fill(table(), &[300, 302, 7, 7]).unwrap();
         assert_eq!(form, Form { span: 256..512, irregular: true });
         let shown = (0..512).filter(|key| bytes[2 * key..][..2] == [0, 0]);
-        assert_eq!(Vec::from_iter(shown), [44, 45, 256 + 44]);
+        assert_eq!(Vec::from_iter(shown), [44, 45]);
         let (form, _) = fill(table(), &[0, 1, 900, 1000]).unwrap();
         assert_eq!(form, Form { span: 0..1000, irregular: false });
         assert_eq!(fill(table(), &[0, 1, 900, 1001]), None);

@@ -9,4 +9,5 @@ pub static PLUGINS: &[(&str, &[u8])] = &[
     #[cfg(feature = "cuda")]
     ("cuda", opdock_embed::library!(opdock_cuda)),
     ("vulkan", opdock_embed::library!(opdock_vulkan)),
+    ("ggml", opdock_embed::library!(opdock_ggml)),
 ];

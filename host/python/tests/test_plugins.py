@@ -24,7 +24,7 @@ def folder(tmp_path_factory: pytest.TempPathFactory) -> Path:
 
 def test_the_plugins_are_inside_the_package(registry: Registry) -> None:
     paths = [plugin.path for plugin in registry.plugins()]
-    assert paths == ["builtin:cpu", "builtin:cuda", "builtin:vulkan"]
+    assert paths == ["builtin:cpu", "builtin:cuda", "builtin:vulkan", "builtin:ggml"]
     cpu = registry.device("cpu")
     assert (cpu.id, cpu.kind) == ("cpu:0", "cpu")
     assert cpu in set(registry.devices()) and cpu.memory > 0

@@ -33,7 +33,10 @@ fn without_a_vulkan_driver_the_cpu_runs_and_devices_says_why() {
     };
     let listing = hidden("devices").json();
     assert_eq!(column(&listing["devices"], "id"), ["cpu:0"]);
-    assert_eq!(column(&listing["skipped"], "path"), ["builtin:cuda", "builtin:vulkan"]);
+    assert_eq!(
+        column(&listing["skipped"], "path"),
+        ["builtin:cuda", "builtin:vulkan", "builtin:ggml"]
+    );
     assert_eq!(hidden("exec").arg(repository_path("examples/linear.json")).succeeds().stderr, "");
     hidden("ops --device vulkan").fails_with(&["vulkan has no devices"]);
 }

@@ -72,9 +72,7 @@ constructors! {
         ceil(x: T);
         round(x: T);
         trunc(x: T);
-        gelu(x: T);
         gelu_erf(x: T);
-        gelu_quick(x: T);
         hardsigmoid(x: T);
         hardswish(x: T);
         leaky_relu(x: T, slope: f32, in_place: bool);

@@ -168,6 +168,11 @@ impl<'a> Builder<'a> {
         self.table(&Table::Ids { ids: ids.clone(), bounds: 0..count as i64 }, shape)
     }
 
+    /// One f32.
+    pub fn literal(&mut self, value: f32) -> RawTensor {
+        self.table(&Table::Literal(DType::F32, value.to_le_bytes().to_vec()), [1; 4])
+    }
+
     /// A row of ids that never change.
     pub fn literal_ids(&mut self, ids: impl Iterator<Item = usize>) -> RawTensor {
         let bytes: Vec<_> = ids.flat_map(|id| (id as i32).to_le_bytes()).collect();

@@ -11,8 +11,6 @@ pub fn unary(b: &mut Builder, f: Unary, x: &Tensor) -> Result<RawTensor, Refusal
     match f {
         Abs | Sgn | Neg | Step | Relu | Sqr | Floor | Ceil | Round | Trunc => {}
         LeakyRelu { .. } | Clamp { .. } | Scale { .. } => {}
-        // Even the CPU looks the first two up by their f16 value, and the others lose digits near 0.
-        Gelu | GeluQuick | Elu | Softplus => b.reduce_precision(),
         _ => b.reduce_precision_off_cpu(),
     }
     let x = b.matrix(x)?;
@@ -37,13 +35,16 @@ pub fn unary(b: &mut Builder, f: Unary, x: &Tensor) -> Result<RawTensor, Refusal
         Ceil => b.ceil(x),
         Round => b.round(x),
         Trunc => b.trunc(x),
-        Gelu => b.gelu(x),
+        Gelu => gelu(b, x),
         GeluErf => b.gelu_erf(x),
-        GeluQuick => b.gelu_quick(x),
+        GeluQuick => {
+            let argument = b.scale_bias(x, 1.702, 0.0)?;
+            times_sigmoid(b, x, argument)
+        }
         Hardsigmoid => b.hardsigmoid(x),
         Hardswish => b.hardswish(x),
         LeakyRelu { slope } => b.leaky_relu(x, slope, false),
-        Scale { scale, bias } => b.scale_bias(x, scale, bias),
+        Scale { scale, bias } => affine(b, x, scale, bias),
         Clamp { min, max } => {
             // Before 1.0, ggml clamps in place. Where the bounds cross, ours gives the upper one.
             let copy = b.cont(x)?;
@@ -51,6 +52,39 @@ pub fn unary(b: &mut Builder, f: Unary, x: &Tensor) -> Result<RawTensor, Refusal
         }
         _ => Err(Refusal::NoKernel),
     }
+}
+
+/// x·scale + bias. Early versions built without AVX add the bias first.
+pub fn affine(b: &mut Builder, x: RawTensor, scale: f32, bias: f32) -> Result<RawTensor, Refusal> {
+    if bias == 0.0 || !b.adapter.ggml.version.is_early() {
+        return b.scale_bias(x, scale, bias);
+    }
+    let (scaled, bias) = (b.scale_bias(x, scale, 0.0)?, b.literal(bias));
+    b.add(scaled, bias)
+}
+
+/// The tanh form, as x·sigmoid(2√(2/π)·(x + 0.044715x³)). ggml's own, and its quick form, are
+/// looked up by the f16 value of x on its CPU.
+fn gelu(b: &mut Builder, x: RawTensor) -> Result<RawTensor, Refusal> {
+    const SLOPE: f32 = std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
+
+    let square = b.sqr(x)?;
+    let factor = affine(b, square, SLOPE * 0.044715, SLOPE)?;
+    let argument = b.mul(x, factor)?;
+    times_sigmoid(b, x, argument)
+}
+
+fn times_sigmoid(b: &mut Builder, x: RawTensor, argument: RawTensor) -> Result<RawTensor, Refusal> {
+    let share = b.sigmoid(argument)?;
+    b.mul(x, share)
+}
+
+fn geglu(b: &mut Builder, gate: RawTensor, up: RawTensor) -> Result<RawTensor, Refusal> {
+    if !b.is_cpu() {
+        return b.geglu_split(gate, up);
+    }
+    let gate = gelu(b, gate)?;
+    b.mul(gate, up)
 }
 
 /// ggml repeats only the second operand, and only in its four arithmetic ops.
@@ -66,14 +100,15 @@ pub fn binary<'a>(
         Binary::Mul => (Builder::mul, true),
         Binary::Div => (Builder::div, true),
         Binary::Swiglu => (Builder::swiglu_split, false),
-        Binary::Geglu => (Builder::geglu_split, false),
+        Binary::Geglu => (geglu, false),
         Binary::Reglu => (Builder::reglu_split, false),
         Binary::SiluBack => (Builder::silu_back, false),
         _ => return Err(Refusal::NoKernel),
     };
     match f {
-        Binary::Geglu => b.reduce_precision(),
-        Binary::Div | Binary::Swiglu | Binary::SiluBack => b.reduce_precision_off_cpu(),
+        Binary::Div | Binary::Swiglu | Binary::Geglu | Binary::SiluBack => {
+            b.reduce_precision_off_cpu()
+        }
         Binary::Add | Binary::Mul if operands[0].len() < out.len() => operands.reverse(),
         _ => {}
     }

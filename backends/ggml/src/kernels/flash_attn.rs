@@ -3,6 +3,7 @@
 
 use opdock_sdk::{DType, Op, Refusal, Tensor};
 
+use super::movement::tile;
 use crate::builder::{Builder, Made, sliced};
 use crate::library::RawTensor;
 use crate::tables::Table;
@@ -29,6 +30,11 @@ pub fn flash_attn(b: &mut Builder, op: Op<&Tensor>) -> Result<RawTensor, Refusal
     if let Some(mask) = mask {
         hidden = Some(joined(b, &sliced(mask, 1, seen.clone()), hidden, rows)?);
     }
+    // With no mask, the CPU caps the −∞ that fills its last tile of keys, and so gives those a share.
+    if hidden.is_none() && softcap != 0.0 {
+        let zero = b.table(&Table::Literal(DType::F16, vec![0; 2]), [1; 4]);
+        hidden = Some(tile(b, zero, [1, 1, rows, keys])?);
+    }
     let queries = if q.dtype == DType::F32 { b.rows(q)? } else { b.shaped(q)? };
     let (k, v) = (b.rows(&sliced(k, 1, seen.clone()))?, b.rows(&sliced(v, 1, seen))?);
     let sinks = sinks.map(|sinks| b.shaped(sinks)).transpose()?;
@@ -39,11 +45,21 @@ pub fn flash_attn(b: &mut Builder, op: Op<&Tensor>) -> Result<RawTensor, Refusal
     }
     match ranges.filter(|_| form.is_some_and(|form| form.irregular)) {
         None => Ok(result),
-        Some(ranges) => {
-            let sighted = b.table(&Table::Sighted { ranges: ranges.clone() }, [1, tokens, 1, 1]);
-            b.mul(result, sighted)
-        }
+        Some(ranges) => zero_the_blind(b, result, ranges),
     }
+}
+
+/// Some backends divide 0 by 0 for a query that sees no key. It gets a row of zeros instead.
+fn zero_the_blind(
+    b: &mut Builder,
+    result: RawTensor,
+    ranges: &Tensor,
+) -> Result<RawTensor, Refusal> {
+    let [_, tokens, heads, len] = result.shape();
+    let by_token = b.reshape(result, [1, 1, tokens, heads * len]);
+    let with_zeros = b.pad(by_token, 0, 1, 0, 0)?;
+    let picks = b.table(&Table::Sighted { ranges: ranges.clone() }, [1, 1, 1, tokens]);
+    b.get_rows(with_zeros, picks)
 }
 
 /// The node's own mask plus that of its ranges, in f16, with so many rows.

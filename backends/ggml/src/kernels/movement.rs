@@ -4,6 +4,7 @@ use half::{bf16, f16};
 use opdock_sdk::ops::axis_index;
 use opdock_sdk::{DType, Refusal, Tensor, TensorType};
 
+use super::elementwise::affine;
 use crate::builder::{Builder, fold, sliced};
 use crate::library::{RawTensor, Shape};
 use crate::tables::Table;
@@ -124,7 +125,7 @@ pub fn arange(b: &mut Builder, start: f64, step: f64, len: usize) -> Result<RawT
         return Err(Refusal::because("ggml counts in f32"));
     }
     let counts = b.arange(0.0, len as f32, 1.0)?;
-    b.scale_bias(counts, step as f32, start as f32)
+    affine(b, counts, step as f32, start as f32)
 }
 
 pub fn get_rows(b: &mut Builder, table: &Tensor, ids: &Tensor) -> Result<RawTensor, Refusal> {

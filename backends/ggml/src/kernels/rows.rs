@@ -1,11 +1,13 @@
 //! The ops on whole rows.
 
-use opdock_sdk::{DType, Refusal, Tensor};
+use opdock_sdk::{Refusal, Tensor};
 
 use super::movement::{tile, tiling};
 use crate::builder::{Builder, Made};
 use crate::library::RawTensor;
-use crate::tables::Table;
+
+/// The CPU adds a running sum's terms one after another, in f32. Up to here that is exact enough.
+const SHORT_SUM: usize = 4096;
 
 /// The sums of runs of `len` values.
 pub fn sum(b: &mut Builder, x: &Tensor, len: usize) -> Result<RawTensor, Refusal> {
@@ -19,6 +21,9 @@ pub fn mean(b: &mut Builder, x: &Tensor) -> Result<RawTensor, Refusal> {
 }
 
 pub fn cumsum(b: &mut Builder, x: &Tensor) -> Result<RawTensor, Refusal> {
+    if x.row_len() > SHORT_SUM {
+        b.reduce_precision();
+    }
     let x = b.matrix(x)?;
     b.cumsum(x)
 }
@@ -82,7 +87,7 @@ pub fn soft_max(
     };
     let shares = b.soft_max_ext(scores, mask, scale, 0.0)?;
     // A row that is all −∞ would give NaN. A sink far below any real score takes its whole share.
-    let sink = b.table(&Table::Literal(DType::F32, f32::MIN.to_le_bytes().to_vec()), [1; 4]);
+    let sink = b.literal(f32::MIN);
     if b.set_sinks(Made::SoftMax(shares), Some(sink)).is_ok() && !b.adapter.supports(shares) {
         b.set_sinks(Made::SoftMax(shares), None)?;
     }
