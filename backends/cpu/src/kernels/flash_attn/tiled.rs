@@ -392,9 +392,9 @@ impl Tile<'_> {
                         for (vector, line) in square.iter_mut().zip(lines) {
                             *vector = line.floats(s) * s.load(&factors);
                         }
-                        for (row, vector) in rows
+                        for (row, &vector) in rows
                             .iter_mut()
-                            .zip(crate::simd::transpose(square))
+                            .zip(&crate::simd::transpose(square))
                             .take(self.lanes(panel).len())
                         {
                             s.store(vector, &mut row[index * LANES..]);

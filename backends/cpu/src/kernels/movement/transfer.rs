@@ -102,7 +102,7 @@ impl Transfer {
                     }
                 };
             }
-            for (row, vector) in rows.iter().zip(transpose(square)) {
+            for (row, &vector) in rows.iter().zip(&transpose(square)) {
                 let place = row.part(left, LANES).as_ptr();
                 // SAFETY: these values are adjacent, aligned, and this task's to write.
                 unsafe {

@@ -272,7 +272,7 @@ pub fn interleave<S: Simd>(s: S, rows: &[&[f32]; LANES], out: &mut [Line]) {
                         *vector = s.load(&row[index * LANES..]);
                     }
                 }
-                for (out, vector) in out.iter_mut().zip(transpose(square)) {
+                for (out, vector) in out.iter_mut().zip(&transpose(square)) {
                     out.0 = vector.to_array();
                 }
             }

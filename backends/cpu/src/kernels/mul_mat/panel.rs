@@ -109,7 +109,7 @@ pub fn pack_panel<S: Simd>(s: S, dtype: DType, rows: &[&[u8]; LANES], panel: &mu
                         }
                         .as_floats();
                     }
-                    for (word, vector) in words.iter_mut().zip(transpose(square)) {
+                    for (word, vector) in words.iter_mut().zip(&transpose(square)) {
                         *word = vector.to_bits();
                     }
                 }
