@@ -141,9 +141,8 @@ def main() -> int:
 
     failed = False
     for model in args.models:
-        reply = opdock(
-            args, "run", "-m", model, "--raw", "-n", 0, "--json", "--", args.text.read_text("utf-8")
-        )
+        run = ["run", "-m", model, "--device", "cpu", "--raw", "-n", 0, "--json"]
+        reply = opdock(args, *run, "--", args.text.read_text("utf-8"))
         tokens = json.loads(reply)["prompt_ids"][: args.tokens]
         reference = reference_logits(model, tokens)
         if args.llama_cpp:

@@ -82,7 +82,8 @@ struct Piece {
 /// A piece's graph for these forms of its tables.
 struct Built {
     forms: Vec<Form>,
-    graph: RawGraph,
+    /// `None` where there is nothing to do, which some backends assert against.
+    graph: Option<RawGraph>,
     _context: Context<'static>,
 }
 
@@ -91,7 +92,7 @@ impl Piece {
         self.groups.iter().flat_map(|(_, slots)| slots).map(|&slot| &bound.slots[slot].form)
     }
 
-    fn graph(&mut self, adapter: &Adapter, bound: &Bound) -> Result<RawGraph> {
+    fn graph(&mut self, adapter: &Adapter, bound: &Bound) -> Result<Option<RawGraph>> {
         if let Some(built) = self.built.as_ref().filter(|built| self.forms(bound).eq(&built.forms))
         {
             return Ok(built.graph);
@@ -106,7 +107,7 @@ impl Piece {
             sketch.place(adapter, bound, group.scratch)?;
             ops.extend(sketch.ops);
         }
-        let graph = context.graph(tensors, ops.into_iter());
+        let graph = (!ops.is_empty()).then(|| context.graph(tensors, ops.into_iter()));
         self.built =
             Some(Built { forms: self.forms(bound).cloned().collect(), graph, _context: context });
         Ok(graph)
@@ -156,7 +157,7 @@ impl Executable {
                     self.bound.fill(slot)?;
                 }
             }
-            let graph = piece.graph(&self.adapter, &self.bound)?;
+            let Some(graph) = piece.graph(&self.adapter, &self.bound)? else { continue };
             // SAFETY: the graph is replaced only while the backend is idle, as it is when the device
             // drops an executable.
             unsafe { backend.start(graph) }?;

@@ -14,12 +14,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 ORDERS = {"argmax", "argsort", "top_k"}
-PRODUCTS = {"mul_mat", "mul_mat_id", "flash_attn"}
+PRODUCTS = {"mul_mat", "mul_mat_id", "out_prod", "conv_2d", "flash_attn"}
 COMPARING = set("sgn step relu leaky_relu clamp hardsigmoid reglu l2_norm pool_2d".split())
 NOT_FINITE = re.compile(r"NaN|\binf\b")
 BLOCKS = re.compile(r"\bi?q\d_|mxfp4")
 # The values that the kit gives to products to test their range.
-OUTSIDE_F16 = re.compile(r"among \[65504|among \[60000|in -1e-8|in -1e-9|in -1000000000")
+OUTSIDE_F16 = re.compile(r"among \[65504|among \[60000|in -1e-8|in -1e-9|in -100000")
 
 
 @dataclass
@@ -48,7 +48,8 @@ def hidden_keys(failure: Failure) -> bool:
 
 
 def half_range(failure: Failure) -> bool:
-    return failure.op in PRODUCTS and bool(OUTSIDE_F16.search(failure.graph))
+    is_saturated = re.search(r" is -?65504\.0, not", failure.error)
+    return failure.op in PRODUCTS and bool(is_saturated or OUTSIDE_F16.search(failure.graph))
 
 
 def quantised_nan(failure: Failure) -> bool:
@@ -58,13 +59,24 @@ def quantised_nan(failure: Failure) -> bool:
 
 
 def rounding(failure: Failure) -> bool:
-    """No code in the first wrong block is off by more than one, in either half of a byte."""
+    """No half of a byte in the first wrong block is off by more than one."""
     blocks = re.search(r"bytes \[(.*?)\], not \[(.*?)\]", failure.error)
-    if failure.op not in ("cast", "set_rows") or not blocks or not BLOCKS.search(failure.graph):
+    if not blocks or not BLOCKS.search(failure.graph):
         return False
-    found, wanted = (bytes.fromhex(block.replace(",", "")) for block in blocks.groups())
-    steps = {min((a - b) % 256, (b - a) % 256) for a, b in zip(found, wanted, strict=True)}
-    return len(found) > 8 and steps <= {0, 1, 15, 16, 17}
+    if failure.op == "get_rows" and "set_rows" in failure.graph:
+        # It reads back such blocks, in which few values meet a tie.
+        counts = re.search(r"(\d+) of (\d+) are wrong", failure.error)
+        return bool(counts and int(counts[1]) < int(counts[2]) / 20)
+    # In q5_0 and q5_1 the fifth bits, which are among the first 8 bytes, carry.
+    start = 16 if "q5_" in failure.graph else 0
+    found, wanted = (block.replace(", ", "")[start:] for block in blocks.groups())
+    steps = {(int(a, 16) - int(b, 16)) % 16 for a, b in zip(found, wanted, strict=True)}
+    return failure.op in ("cast", "set_rows") and len(found) > 16 and steps <= {0, 1, 15}
+
+
+def subnormals(failure: Failure) -> bool:
+    ops = ("sgn", "step", "log", "sqrt", "floor", "ceil")
+    return failure.op in ops and "among [1e-40, -1e-40" in failure.graph
 
 
 def near_zero(failure: Failure) -> bool:
@@ -81,6 +93,7 @@ DIFFERENCES: dict[str, Callable[[Failure], bool]] = {
     "hidden keys": hidden_keys,
     "f16's range": half_range,
     "rounding to blocks": rounding,
+    "subnormals": subnormals,
     "near zero": near_zero,
 }
 

@@ -18,7 +18,9 @@ pub fn unary(b: &mut Builder, f: Unary, x: &Tensor) -> Result<RawTensor, Refusal
         Abs => b.abs(x),
         Sgn => b.sgn(x),
         Neg => b.neg(x),
-        Step => b.step(x),
+        Step if b.is_cpu() => b.step(x),
+        // Vulkan's is 1 at 0.
+        Step => b.sgn(x).and_then(|sign| b.relu(sign)),
         Relu => b.relu(x),
         Elu => b.elu(x),
         Tanh => b.tanh(x),
@@ -33,7 +35,14 @@ pub fn unary(b: &mut Builder, f: Unary, x: &Tensor) -> Result<RawTensor, Refusal
         Cos => b.cos(x),
         Floor => b.floor(x),
         Ceil => b.ceil(x),
-        Round => b.round(x),
+        Round if b.is_cpu() => b.round(x),
+        // Vulkan's adds a whole half, which takes the last f32 below 0.5 up to 1.
+        Round => {
+            let sign = b.sgn(x)?;
+            let nudge = b.scale_bias(sign, 0.5f32.next_down(), 0.0)?;
+            let nudged = b.add(x, nudge)?;
+            b.trunc(nudged)
+        }
         Trunc => b.trunc(x),
         Gelu => gelu(b, x),
         GeluErf => b.gelu_erf(x),

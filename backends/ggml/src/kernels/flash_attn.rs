@@ -37,7 +37,12 @@ pub fn flash_attn(b: &mut Builder, op: Op<&Tensor>) -> Result<RawTensor, Refusal
     }
     let queries = if q.dtype == DType::F32 { b.rows(q)? } else { b.shaped(q)? };
     let (k, v) = (b.rows(&sliced(k, 1, seen.clone()))?, b.rows(&sliced(v, 1, seen))?);
-    let sinks = sinks.map(|sinks| b.shaped(sinks)).transpose()?;
+    let mut sinks = sinks.map(|sinks| b.shaped(sinks)).transpose()?;
+    // Early versions give NaN where a mask hides every key. A sink far below any score takes that row.
+    if sinks.is_none() && mask.is_some() && b.adapter.ggml.version.is_early() {
+        let lowest = b.literal(f32::MIN);
+        sinks = Some(tile(b, lowest, [1, 1, 1, q.shape[0]])?);
+    }
     let result = b.flash_attn_ext(queries, k, v, hidden, scale, 0.0, softcap)?;
     b.accumulate_in_f32(Made::FlashAttn(result));
     if sinks.is_some() {

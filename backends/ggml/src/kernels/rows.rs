@@ -8,6 +8,10 @@ use crate::library::RawTensor;
 
 /// The CPU adds a running sum's terms one after another, in f32. Up to here that is exact enough.
 const SHORT_SUM: usize = 4096;
+/// The longest row that early versions sort in reasonable time: enough for a router's experts.
+const SHORT_SORT: usize = 1024;
+/// Vulkan gives `rms_norm` a workgroup for each step along each axis, and may have only so many.
+const MAX_WORKGROUPS: usize = 65_535;
 
 /// The sums of runs of `len` values.
 pub fn sum(b: &mut Builder, x: &Tensor, len: usize) -> Result<RawTensor, Refusal> {
@@ -40,6 +44,9 @@ pub fn sort(
     descending: bool,
     count: usize,
 ) -> Result<RawTensor, Refusal> {
+    if b.adapter.ggml.version.is_early() && x.row_len() > SHORT_SORT {
+        return Err(Refusal::because("this ggml sorts in quadratic time"));
+    }
     let matrix = b.matrix(x)?;
     let order = b.argsort(matrix, descending.into())?;
     if count == x.row_len() {
@@ -58,7 +65,11 @@ pub fn norm<'a>(
     eps: f32,
 ) -> Result<RawTensor, Refusal> {
     b.reduce_precision_off_cpu();
-    let x = b.floats(x, [1, 1, x.len() / len, len])?;
+    let rows = x.len() / len;
+    let most = if b.is_cpu() { rows } else { MAX_WORKGROUPS };
+    let planes = (rows.div_ceil(most)..=most).find(|&planes| rows.is_multiple_of(planes));
+    let planes = planes.ok_or(Refusal::because("the rows do not fit in a GPU's grid"))?;
+    let x = b.floats(x, [1, planes, rows / planes, len])?;
     op(b, x, positive(eps)?)
 }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// docs/ggml.md says where each came from, and which of its backends ran.
-const TESTED: &[&str] = &["0.9.7", "0.12.0", "1.0.0"];
+const TESTED: &[&str] = &["0.0.131", "0.9.7", "0.12.0", "1.0.0"];
 
 pub struct Version {
     text: String,
