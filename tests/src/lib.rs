@@ -2,6 +2,7 @@
 //! hub on the loopback interface, and one way to skip a test that this machine cannot run.
 
 mod command;
+pub mod fuzz;
 pub mod gguf;
 pub mod hub;
 mod needs;

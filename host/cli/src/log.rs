@@ -33,7 +33,8 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
             Level::WARN => line.write_str("warning: ")?,
             level => write!(line, "{}: ", level.as_str().to_lowercase())?,
         }
-        context.format_fields(line.by_ref(), event)?;
-        writeln!(line)
+        let mut message = String::new();
+        context.format_fields(Writer::new(&mut message), event)?;
+        writeln!(line, "{}", crate::output::escaped(&message, ""))
     }
 }

@@ -73,7 +73,7 @@ fn open_files(name: &Path) -> Result<Checkpoint> {
     let mut bar = None;
     let path = Hub::from_env().resolve(name, &mut |progress| {
         let bar = bar.get_or_insert_with(output::progress_bar);
-        bar.set_message(format!("downloading {}", progress.file));
+        bar.set_message(output::escaped(&format!("downloading {}", progress.file), ""));
         bar.set_length(progress.total.unwrap_or(progress.done));
         bar.set_position(progress.done);
     })?;
@@ -84,13 +84,9 @@ fn open_files(name: &Path) -> Result<Checkpoint> {
 }
 
 /// Refuses a context that cannot hold `tokens`, before any memory is taken for it.
-pub fn holding(tokens: usize, options: ContextOptions) -> Result<ContextOptions> {
-    match options.length {
-        Some(context) if tokens > context => {
-            Err(opdock_models::Error::ContextFull { tokens, context }.into())
-        }
-        _ => Ok(options),
-    }
+pub fn holding(model: &Model, tokens: usize, options: ContextOptions) -> Result<ContextOptions> {
+    options.length.map_or(Ok(()), |context| model.config().check_length(tokens, context))?;
+    Ok(options)
 }
 
 /// `K,V`, or one dtype for both.

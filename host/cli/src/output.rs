@@ -20,7 +20,16 @@ pub fn stream(text: &str) -> io::Result<()> {
 
 /// Writes the one JSON value of a command's results.
 pub fn json(value: &serde_json::Value) -> io::Result<()> {
-    writeln!(io::stdout(), "{value}")
+    // JSON escapes only the control characters below a space. The others can be only in its strings.
+    let mut safe = String::new();
+    for character in value.to_string().chars() {
+        if steers_terminal(character) {
+            safe += &format!("\\u{:04x}", u32::from(character));
+        } else {
+            safe.push(character);
+        }
+    }
+    writeln!(io::stdout(), "{safe}")
 }
 
 /// Writes rows of results in aligned columns.
@@ -58,11 +67,16 @@ pub fn counting_bar(len: usize, message: &'static str) -> ProgressBar {
     bar.with_message(message)
 }
 
+/// A control character, or one that reorders the text after it.
+fn steers_terminal(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 /// The text, with its control characters spelt out, but for those that are `kept`.
 pub fn escaped(text: &str, kept: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for character in text.chars() {
-        if character.is_control() && !kept.contains(character) {
+        if steers_terminal(character) && !kept.contains(character) {
             safe.extend(character.escape_default());
         } else {
             safe.push(character);

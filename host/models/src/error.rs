@@ -27,12 +27,17 @@ pub enum Error {
         cause: String,
     },
     /// More tokens were fed than the cache holds.
-    #[error("{tokens} tokens do not fit in a context of {context}; raise it with --context")]
+    #[error("{tokens} tokens do not fit in a context of {context}; {}", match limit {
+        Some(limit) => format!("the model's own limit is {limit}, so shorten the text"),
+        None => "raise it with --context".to_owned(),
+    })]
     ContextFull {
         /// The length that the sequence would have had.
         tokens: usize,
         /// The most that it may have.
         context: usize,
+        /// The length that the model was trained on, if that is too short as well.
+        limit: Option<usize>,
     },
     /// Training has diverged.
     #[error("{0} is not finite; try a lower --lr")]

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use opdock::Progress;
 
 use crate::error::{Error, Result};
-use crate::{Context, Sampler, Sampling, Tokenizer};
+use crate::{Context, Message, Sampler, Sampling, Tokenizer};
 
 /// What a [`Generator`] has just done.
 #[derive(Clone, Copy, Debug)]
@@ -92,7 +92,8 @@ pub struct Generator {
     sampler: Sampler,
     /// Whether the tokens that the device chooses are all that the sampler needs.
     takes_top: bool,
-    lasting: usize,
+    /// What the prompt after the next is expected to be.
+    following: Vec<u32>,
 }
 
 impl Generator {
@@ -100,7 +101,13 @@ impl Generator {
     /// [candidates](Sampling::candidates).
     pub fn new(context: Context, tokenizer: Arc<Tokenizer>, sampling: Sampling) -> Self {
         let takes_top = context.serves(&sampling);
-        Self { context, tokenizer, sampler: Sampler::new(sampling), takes_top, lasting: 0 }
+        Self {
+            context,
+            tokenizer,
+            sampler: Sampler::new(sampling),
+            takes_top,
+            following: Vec::new(),
+        }
     }
 
     /// Draws in another way, from the start of that seed's sequence.
@@ -113,10 +120,14 @@ impl Generator {
         &mut self.context
     }
 
-    /// Says that the prompt after the next will start with this many of the next one's tokens. A
-    /// [recurrent](Context::is_recurrent) model then need not be fed them again.
-    pub fn expect_prefix(&mut self, tokens: usize) {
-        self.lasting = tokens;
+    /// Says that the next prompt is this conversation, which will go on. A
+    /// [recurrent](Context::is_recurrent) model then keeps its place where the following turn's prompt
+    /// will part from it: a template may write a past turn otherwise than the last, as Qwen's do.
+    pub fn expect_another_turn(&mut self, messages: &[Message]) {
+        if let Some(asked) = messages.last().filter(|_| self.context.is_recurrent()) {
+            let later = [messages, &[Message::new("assistant", "…"), asked.clone()]].concat();
+            self.following = self.tokenizer.encode_chat(&later).unwrap_or_default();
+        }
     }
 
     /// Replies to `prompt` with at most `max_tokens`, and reports each step.
@@ -129,21 +140,18 @@ impl Generator {
         max_tokens: usize,
         mut report: impl FnMut(Event) -> ControlFlow<()>,
     ) -> Result<Reply> {
-        let (tokens, context) = (prompt.len(), self.context.length());
-        if tokens > context {
-            return Err(Error::ContextFull { tokens, context });
-        }
+        self.context.check_length(prompt.len())?;
         self.context.check_prompt(prompt)?;
         let (mut reply, tokenizer) = (Reply::default(), Arc::clone(&self.tokenizer));
         let mut stream = tokenizer.stream(prompt)?;
-        let lasting = std::mem::take(&mut self.lasting).min(prompt.len());
-        let mark = if self.context.is_recurrent() { lasting } else { 0 };
+        let following = std::mem::take(&mut self.following);
+        let mark = prompt.iter().zip(following).take_while(|&(&now, next)| now == next).count();
         self.context.keep_prefix(0, prompt)?;
         reply.stop = loop {
             if reply.tokens.len() >= max_tokens {
                 break Stop::Length;
             }
-            if self.context.tokens(0).len() == context {
+            if self.context.tokens(0).len() == self.context.length() {
                 break Stop::ContextFull;
             }
             let flow = match self.step(prompt, mark, &mut reply, &mut report) {

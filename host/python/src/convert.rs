@@ -17,6 +17,17 @@ pub(crate) fn record<'py>(
     py.import("opdock._records")?.getattr(class)?.call1(fields)
 }
 
+/// The items of any sequence. PyO3 takes memory for them all at once, and aborts where there is
+/// none, but a `range` or a broadcast array can have any length.
+pub(crate) fn list<'py, T: FromPyObjectOwned<'py>>(items: &Bound<'py, PyAny>) -> PyResult<Vec<T>> {
+    const MAX_ITEMS: usize = 1 << 24;
+
+    match items.len().unwrap_or(0) {
+        ..=MAX_ITEMS => items.extract(),
+        len => Err(invalid!("a list has {len} items, and the limit is {MAX_ITEMS}").into()),
+    }
+}
+
 /// The keys and values of any mapping, in its order.
 pub(crate) struct Pairs<K, V>(pub Vec<(K, V)>);
 
@@ -46,7 +57,7 @@ pub(crate) fn attrs(given: Option<Named>) -> Result<Attrs> {
         let attr = (value.extract().map(Attr::Bool))
             .or_else(|_| value.extract().map(Attr::Text))
             .or_else(|_| value.extract().map(Attr::Int))
-            .or_else(|_| value.extract().map(Attr::Ints))
+            .or_else(|_| list(&value).map(Attr::Ints))
             .or_else(|_| value.extract().map(Attr::Float));
         match attr {
             Ok(attr) => Ok((name, attr)),

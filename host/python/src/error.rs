@@ -64,10 +64,10 @@ impl From<opdock_models::Error> for Error {
         match error {
             Runtime(error) => error.into(),
             File { .. } | Hub { .. } => Self(raised::FileError::new_err(text)),
-            ContextFull { tokens, context } => {
+            ContextFull { tokens, context, limit: None } => {
                 invalid!("{tokens} tokens do not fit in a context of {context}; raise `context`")
             }
-            Invalid(_) => invalid!("{text}"),
+            ContextFull { .. } | Invalid(_) => invalid!("{text}"),
             _ => Self(raised::Error::new_err(text)),
         }
     }

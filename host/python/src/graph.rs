@@ -122,7 +122,12 @@ impl Graph {
 
     /// Adds a tensor that is given for each run.
     #[pyo3(signature = (name, shape, dtype="f32"))]
-    fn input(&mut self, name: &str, shape: Vec<usize>, dtype: &str) -> Result<Value> {
+    fn input(
+        &mut self,
+        name: &str,
+        #[pyo3(from_py_with = crate::convert::list)] shape: Vec<usize>,
+        dtype: &str,
+    ) -> Result<Value> {
         let TensorType { dtype, shape } = tensor_type(dtype, shape)?;
         let id = self.0.input(name, dtype, shape);
         self.value(id)
@@ -156,7 +161,7 @@ impl Graph {
     fn node(
         &mut self,
         op: &str,
-        inputs: Vec<Option<Value>>,
+        #[pyo3(from_py_with = crate::convert::list)] inputs: Vec<Option<Value>>,
         attrs: Option<Named>,
         name: Option<String>,
     ) -> Result<Value> {
@@ -180,7 +185,11 @@ impl Graph {
     }
 
     /// Adds the gradient of `loss`, which is one float, with respect to each value in `of`.
-    fn gradients(&mut self, loss: &Value, of: Vec<Value>) -> Result<Vec<Value>> {
+    fn gradients(
+        &mut self,
+        loss: &Value,
+        #[pyo3(from_py_with = crate::convert::list)] of: Vec<Value>,
+    ) -> Result<Vec<Value>> {
         let gradients = self.0.gradients(loss.id, &ids(&of))?;
         self.values(gradients)
     }
@@ -213,7 +222,11 @@ impl Graph {
     }
 
     /// Writes a graph file, which holds no values.
-    fn save(&self, path: PathBuf, outputs: Vec<Value>) -> Result<()> {
+    fn save(
+        &self,
+        path: PathBuf,
+        #[pyo3(from_py_with = crate::convert::list)] outputs: Vec<Value>,
+    ) -> Result<()> {
         let text = opdock::file::write(&self.0, &ids(&outputs))?;
         std::fs::write(&path, text).map_err(|cause| in_file(&path, cause))
     }

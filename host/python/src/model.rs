@@ -82,9 +82,9 @@ impl<'py> FromPyObject<'_, 'py> for Prompt<'py> {
         } else if prompt.is_instance_of::<PyBytes>() {
             Err(PyTypeError::new_err("a prompt is a str, messages or token ids, not bytes"))
         } else if prompt.get_item(0).is_ok_and(|first| first.cast::<PyMapping>().is_ok()) {
-            prompt.extract().map(Self::Chat)
+            crate::convert::list(&prompt).map(Self::Chat)
         } else {
-            prompt.extract().map(Self::Tokens)
+            crate::convert::list(&prompt).map(Self::Tokens)
         }
     }
 }
@@ -94,18 +94,19 @@ impl Model {
         self.tokenizer.as_deref().map_err(|why| raised::FileError::new_err(why.clone()).into())
     }
 
-    /// `asks` makes text a user's message, if the model has a template for that.
-    fn tokens(&self, py: Python, prompt: Prompt, asks: bool) -> Result<Vec<u32>> {
+    /// The tokens, and the conversation if they are one. `asks` makes text a user's message, if the
+    /// model has a template for that.
+    fn tokens(&self, py: Python, prompt: Prompt, asks: bool) -> Result<(Vec<u32>, Vec<Message>)> {
         let tokenizer = self.tokenizer()?;
         let messages = match prompt {
-            Prompt::Tokens(tokens) => return Ok(tokens),
+            Prompt::Tokens(tokens) => return Ok((tokens, Vec::new())),
             Prompt::Text(text) if asks && tokenizer.has_chat_template() => {
                 vec![Message::new("user", text)]
             }
-            Prompt::Text(text) => return Ok(py.detach(|| tokenizer.encode(&text))?),
+            Prompt::Text(text) => return Ok((py.detach(|| tokenizer.encode(&text))?, Vec::new())),
             Prompt::Chat(turns) => turns.into_iter().map(message).collect::<Result<_>>()?,
         };
-        Ok(py.detach(|| tokenizer.encode_chat(&messages))?)
+        Ok((py.detach(|| tokenizer.encode_chat(&messages))?, messages))
     }
 }
 
@@ -119,6 +120,8 @@ fn message(fields: Named) -> Result<Message> {
     }
     let mut text = |key| match extra.shift_remove(key) {
         Some(serde_json::Value::String(text)) => Ok(text),
+        // As in a turn that only calls tools.
+        Some(serde_json::Value::Null) if key == "content" => Ok(String::new()),
         _ => Err(invalid!("a message needs text under {key:?}")),
     };
     let mut message = Message::new(text("role")?, text("content")?);
@@ -175,11 +178,17 @@ impl Model {
 
     /// The tokens of plain text, or of a conversation up to where the next reply begins.
     fn encode(&self, py: Python, prompt: Prompt) -> Result<Vec<u32>> {
-        self.tokens(py, prompt, false)
+        Ok(self.tokens(py, prompt, false)?.0)
     }
 
     /// The text of these tokens, without the special ones.
-    fn decode(&self, tokens: Vec<u32>) -> Result<String> {
+    fn decode(
+        &self,
+        #[pyo3(from_py_with = crate::convert::list)] tokens: Vec<u32>,
+    ) -> Result<String> {
+        if let Some(token) = tokens.iter().find(|&&token| token as usize >= self.vocabulary) {
+            return Err(invalid!("token {token} is outside the vocabulary of {}", self.vocabulary));
+        }
         Ok(self.tokenizer()?.decode(&tokens)?)
     }
 
@@ -211,12 +220,14 @@ impl Model {
         if !(0.0..=1.0).contains(&top_p) {
             return Err(invalid!("`top_p` is from 0 to 1, not {top_p}"));
         }
-        let (prompt, seed) = (self.tokens(py, prompt, !raw)?, seed.unwrap_or(fastrand::u64(..)));
+        let (prompt, messages) = self.tokens(py, prompt, !raw)?;
+        let seed = seed.unwrap_or(fastrand::u64(..));
         let reply = self.gate.watched(py, &Watch { progress, cancel }, |reporter| {
             let Engine::Text(generator) = &mut *lock(&self.engine) else {
                 unreachable!("a model with a tokenizer has a generator")
             };
             generator.set_sampling(Sampling { temperature, top_k, top_p, seed });
+            generator.expect_another_turn(&messages);
             let mut drawn = 0;
             Ok(generator.generate(&prompt, max_tokens, |event| {
                 tell(reporter, event, &mut drawn, max_tokens);
@@ -235,18 +246,16 @@ impl Model {
     fn logits(
         &self,
         py: Python,
-        tokens: Vec<u32>,
+        #[pyo3(from_py_with = crate::convert::list)] tokens: Vec<u32>,
         progress: Option<Py<PyAny>>,
         cancel: Option<Py<PyAny>>,
     ) -> Result<Tensor> {
-        let (count, context) = (tokens.len(), self.context);
-        if count > context {
-            return Err(opdock_models::Error::ContextFull { tokens: count, context }.into());
-        }
+        let count = tokens.len();
         let entries = Vec::from_iter(tokens.iter().map(|&token| Entry { sequence: 0, token }));
         self.gate.watched(py, &Watch { progress, cancel }, |reporter| {
             let mut engine = lock(&self.engine);
             let (context, row) = (engine.context(), self.vocabulary * size_of::<f32>());
+            context.check_length(count)?;
             context.check_tokens(&tokens)?;
             context.truncate(0, 0)?;
             Tensor::filled(TensorType::new(DType::F32, [count, self.vocabulary]), |bytes| {

@@ -40,12 +40,12 @@ impl Registry {
     #[allow(clippy::too_many_arguments)]
     fn new(
         py: Python,
-        plugins: Vec<PathBuf>,
+        #[pyo3(from_py_with = crate::convert::list)] plugins: Vec<PathBuf>,
         options: Option<Named>,
         threads: Option<usize>,
         search: bool,
         builtin: bool,
-        isolate: Vec<String>,
+        #[pyo3(from_py_with = crate::convert::list)] isolate: Vec<String>,
         probe: bool,
         deadline: u64,
     ) -> Result<Self> {
@@ -72,7 +72,7 @@ impl Registry {
     }
 
     #[staticmethod]
-    fn _serve(arguments: Vec<PathBuf>) {
+    fn _serve(#[pyo3(from_py_with = crate::convert::list)] arguments: Vec<PathBuf>) {
         opdock::serve_if_asked(arguments);
     }
 
@@ -144,7 +144,7 @@ pub(crate) struct Device(pub opdock::Device);
 #[derive(FromPyObject)]
 enum Operand<'py> {
     Value(Bound<'py, Value>),
-    Type(String, Vec<usize>),
+    Type(String, #[pyo3(from_py_with = crate::convert::list)] Vec<usize>),
 }
 
 #[pymethods]
@@ -191,7 +191,7 @@ impl Device {
         &self,
         py: Python<'py>,
         op: &str,
-        inputs: Vec<Option<Operand>>,
+        #[pyo3(from_py_with = crate::convert::list)] inputs: Vec<Option<Operand>>,
         attrs: Option<Named>,
     ) -> Result<Bound<'py, PyAny>> {
         let ty = |operand| match operand {

@@ -160,7 +160,10 @@ impl Tensor {
     /// New memory, aligned and padded so that a device can write an output there in place.
     #[staticmethod]
     #[pyo3(signature = (shape, dtype="f32"))]
-    fn zeros(shape: Vec<usize>, dtype: &str) -> Result<Self> {
+    fn zeros(
+        #[pyo3(from_py_with = crate::convert::list)] shape: Vec<usize>,
+        dtype: &str,
+    ) -> Result<Self> {
         Self::filled(tensor_type(dtype, shape)?, |_| Ok(()))
     }
 

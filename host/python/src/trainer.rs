@@ -100,7 +100,7 @@ impl Trainer {
         py: Python,
         graph: &Graph,
         loss: &Value,
-        parameters: Vec<Value>,
+        #[pyo3(from_py_with = crate::convert::list)] parameters: Vec<Value>,
         workspace: Option<Workspace>,
         optimiser: &str,
         betas: Option<[f64; 2]>,

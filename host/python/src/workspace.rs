@@ -41,7 +41,7 @@ impl Workspace {
     fn new(
         py: Python,
         registry: Option<&Registry>,
-        devices: Vec<String>,
+        #[pyo3(from_py_with = crate::convert::list)] devices: Vec<String>,
         prefer: Option<String>,
         memory_limits: Option<Pairs<String, usize>>,
         explain: bool,
@@ -63,7 +63,12 @@ impl Workspace {
     }
 
     /// Decides where each node runs and each tensor lives. It allocates nothing on any device.
-    fn plan(&self, py: Python, graph: &Graph, outputs: Vec<Value>) -> Result<Plan> {
+    fn plan(
+        &self,
+        py: Python,
+        graph: &Graph,
+        #[pyo3(from_py_with = crate::convert::list)] outputs: Vec<Value>,
+    ) -> Result<Plan> {
         let graph = &graph.0;
         let plan = self.gate.whole(py, || Ok(self.inner.plan(graph, ids(&outputs))?))?;
         Ok(Plan::new(plan, self.gate.clone(), graph, outputs))

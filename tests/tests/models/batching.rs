@@ -155,7 +155,7 @@ fn a_refused_step_changes_nothing() {
     context.feed(0, &[5, 6]).unwrap();
     assert!(matches!(
         context.feed(0, &[7; 63]),
-        Err(Error::ContextFull { tokens: 65, context: 64 })
+        Err(Error::ContextFull { tokens: 65, context: 64, .. })
     ));
     assert!(matches!(context.feed(0, &[7, 32]), Err(Error::Invalid(_))));
     let stray = [0, 1].map(|sequence| Entry { sequence, token: 9 });

@@ -18,8 +18,9 @@ fn a_software_vulkan_driver_uses_a_models_weights_where_they_lie() {
     // SAFETY: nothing changes a file in the hub's cache.
     let map = std::sync::Arc::new(unsafe { memmap2::Mmap::map(&file) }.unwrap());
     let mut graph = Graph::new();
-    let w = graph
-        .constant("w", opdock::Constant::mapped(DType::BF16, [100, 576], map, 1_000_002).unwrap());
+    // SAFETY: it is a shared mapping of a file.
+    let w = unsafe { opdock::Constant::mapped(DType::BF16, [100, 576], map, 1_000_002) }.unwrap();
+    let w = graph.constant("w", w);
     let y = graph.cast(w, DType::F32).unwrap();
     let results = [workspace.clone(), registry.workspace(&on("cpu")).unwrap()].map(|workspace| {
         workspace.plan(&graph, [y]).unwrap().compile().unwrap().run_all::<Array>([]).unwrap()

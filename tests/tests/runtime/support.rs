@@ -53,7 +53,8 @@ pub fn phantom(shape: &[usize]) -> Constant {
     file.set_len(bytes as u64).unwrap();
     // SAFETY: the file has no name, so nothing else can change it.
     let map = unsafe { memmap2::Mmap::map(&file) }.unwrap();
-    Constant::mapped(DType::F32, shape, Arc::new(map), 0).unwrap()
+    // SAFETY: it is a shared mapping of a file.
+    unsafe { Constant::mapped(DType::F32, shape, Arc::new(map), 0) }.unwrap()
 }
 
 /// An input of `rows` rows through each square weight in turn. The nodes are `layer0`, `layer1`, ….

@@ -68,6 +68,8 @@ static void a_wrong_tensor_or_node_changes_nothing(const opdock_registry *regist
     INVALID("`shape` is null", opdock_graph_input, graph, "a", OPDOCK_F32, NULL, 1, &out);
     INVALID("the limit is 8", opdock_graph_input, graph, "a", OPDOCK_F32, &x, SIZE_MAX, &out);
     INVALID("too large", opdock_graph_input, graph, "a", OPDOCK_F32, SHAPE(UINT64_MAX, 2), &out);
+    INVALID("too large", opdock_graph_constant, graph, "a", OPDOCK_F32, SHAPE(1ull << 62, 4), data,
+            0, &out);
     INVALID("whole blocks", opdock_graph_input, graph, "a", OPDOCK_Q8_0, SHAPE(33), &out);
     INVALID("`out` is null", opdock_graph_input, graph, "a", OPDOCK_F32, SHAPE(4), NULL);
     INVALID("20 bytes, but the size is 16", opdock_graph_constant, graph, "a", OPDOCK_F32, SHAPE(5),

@@ -60,7 +60,7 @@ fn time_model(args: &Args, mut profiler: Profiler, global: &Global) -> Result<()
     let [prompt, generate, depth] =
         [args.prompt, args.generate, args.depth].map(|count| count as usize);
     let (longest, sequences) = (depth + prompt.max(generate), args.parallel.get());
-    let options = holding(longest, args.model.options_or(longest))?;
+    let options = holding(&model, longest, args.model.options_or(longest))?;
     let batch = options.batch.min(prompt.max(depth)).max(sequences);
     let mut context = model.context(workspace, ContextOptions { sequences, batch, ..options })?;
     placement::load(&mut context, prompt.max(1))?;

@@ -64,7 +64,7 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
         };
         let asked = Message::new("user", line.trim_start_matches('\u{feff}'));
         let (forgotten, prompt) = conversation.prompt(&asked, room)?;
-        match holding(prompt.len(), options).context("the message is too long") {
+        match holding(&model, prompt.len(), options).context("the message is too long") {
             Err(error) if io::stdin().is_terminal() => {
                 output::note(format_args!("error: {error:#}"));
                 continue;
@@ -75,7 +75,8 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
             output::note("note: the context is full, so the oldest turns are forgotten");
         }
         interrupted.store(false, Ordering::Relaxed);
-        generator.expect_prefix(conversation.lasting(&asked, &prompt)?);
+        generator
+            .expect_another_turn(&conversation.messages(forgotten, std::slice::from_ref(&asked)));
         let reply =
             reply::generate(&mut generator, &prompt, &args.reply, !global.json, &interrupted)?;
         reply::report(&reply);
@@ -115,13 +116,5 @@ impl Conversation<'_> {
             }
             (first, limit) = (first + 1, room / 2);
         }
-    }
-
-    /// How much of `prompt` the next one will start with. A template may write a past turn
-    /// otherwise than the last, as Qwen's do by leaving out its reasoning.
-    fn lasting(&self, asked: &Message, prompt: &[u32]) -> Result<usize> {
-        let later = [asked.clone(), Message::new("assistant", "…"), asked.clone()];
-        let next = self.tokenizer.encode_chat(&self.messages(self.forgotten, &later))?;
-        Ok(prompt.iter().zip(next).take_while(|&(&now, next)| now == next).count())
     }
 }

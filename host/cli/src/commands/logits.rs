@@ -29,7 +29,7 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
     let model = args.model.open()?;
     let lengths = args.tokens.iter().map(|tokens| tokens.len());
     let (count, longest) = (lengths.clone().sum(), lengths.max().unwrap_or_default());
-    let options = holding(longest, args.model.options(&model, longest))?;
+    let options = holding(&model, longest, args.model.options(&model, longest))?;
     let (sequences, batch) = (args.tokens.len(), options.batch.min(count));
     let options = ContextOptions { all_logits: true, sequences, batch, ..options };
     let mut context = model.context(workspace, options)?;

@@ -46,7 +46,7 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
 
     let max_tokens = args.reply.max_tokens;
     let options = args.model.options(&model, prompt.len().saturating_add(max_tokens));
-    let mut options = holding(prompt.len(), options).context("the prompt is too long")?;
+    let mut options = holding(&model, prompt.len(), options).context("the prompt is too long")?;
     options.batch = options.batch.min(prompt.len());
     options.top_k = args.reply.sampling().candidates();
     let mut context = model.context(profiler.workspace.clone(), options)?;

@@ -30,11 +30,13 @@ impl Loaded {
 
     /// With seeded random values.
     pub fn seeded(path: &Path, registry: &Registry, seed: u64) -> Result<Self> {
-        Self::blank(path, registry)?.filled(|built, value, input| {
+        let blank = Self::blank(path, registry)?;
+        let readers = seeded::readers(&blank.built.graph);
+        blank.filled(|built, value, input| {
             // Each input has its own stream, so that the others and their order do not matter.
             let mix = |seed, byte| fastrand::Rng::with_seed(seed ^ u64::from(byte)).u64(..);
             let mut random = fastrand::Rng::with_seed(input.name.bytes().fold(mix(seed, 0), mix));
-            seeded::array(&built.graph, value, &input.ty, &mut random)
+            seeded::array(&built.graph, &readers, value, &input.ty, &mut random)
         })
     }
 

@@ -1,5 +1,7 @@
 //! Seeded random inputs that a graph can run on: floats of about unit size, and indices in range.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use fastrand::Rng;
 use opdock::{Array, Graph, Op, TensorType, Value};
@@ -7,12 +9,28 @@ use opdock::{Array, Graph, Op, TensorType, Value};
 /// The bound on integers that index nothing, such as positions.
 const FREE_BOUND: usize = 128;
 
-/// Values for the input `value` of `graph`.
-pub fn array(graph: &Graph, value: Value, ty: &TensorType, random: &mut Rng) -> Result<Array> {
+/// For each value, the nodes that read it.
+pub fn readers(graph: &Graph) -> Vec<Vec<usize>> {
+    let mut readers = vec![Vec::new(); graph.values().len()];
+    for (index, node) in graph.nodes().iter().enumerate() {
+        node.inputs.iter().flatten().for_each(|input| readers[input.index()].push(index));
+    }
+    readers
+}
+
+/// Values for the input `value` of `graph`, which has these [`readers`].
+pub fn array(
+    graph: &Graph,
+    readers: &[Vec<usize>],
+    value: Value,
+    ty: &TensorType,
+    random: &mut Rng,
+) -> Result<Array> {
     if !ty.dtype.is_int() {
         return Ok(Array::random(ty.clone(), random.u64(..))?);
     }
-    let (mut array, integer) = (Array::zeros(ty.clone())?, integers(graph, value, random)?);
+    let (mut array, integer) =
+        (Array::zeros(ty.clone())?, integers(graph, readers, value, random)?);
     for (index, bytes) in array.as_bytes_mut().chunks_exact_mut(ty.dtype.block_bytes()).enumerate()
     {
         bytes.copy_from_slice(&integer(index).to_le_bytes()[..bytes.len()]);
@@ -21,13 +39,17 @@ pub fn array(graph: &Graph, value: Value, ty: &TensorType, random: &mut Rng) -> 
 }
 
 /// The integer at each position, such that every op that reads `value` accepts it.
-fn integers(graph: &Graph, value: Value, random: &mut Rng) -> Result<Box<dyn Fn(usize) -> i64>> {
+fn integers(
+    graph: &Graph,
+    readers: &[Vec<usize>],
+    value: Value,
+    random: &mut Rng,
+) -> Result<Box<dyn Fn(usize) -> i64>> {
     let mut forms = vec![value];
     let mut bound = None;
-    for node in graph.nodes() {
-        if !node.inputs.iter().flatten().any(|input| forms.binary_search(input).is_ok()) {
-            continue;
-        }
+    let mut waiting = BTreeSet::from_iter(&readers[value.index()]);
+    while let Some(&index) = waiting.pop_first() {
+        let node = &graph.nodes()[index];
         let is_ours = |input: Value| forms.binary_search(&input).is_ok();
         let shape = |tensor| graph.ty(tensor).map(|ty| &ty.shape);
         let Ok(op) = node.op() else {
@@ -63,11 +85,12 @@ fn integers(graph: &Graph, value: Value, random: &mut Rng) -> Result<Box<dyn Fn(
                 }));
             }
             _ => {
-                forms.extend(
-                    node.outputs
-                        .iter()
-                        .filter(|&&output| graph.ty(output).is_ok_and(|ty| ty.dtype.is_int())),
-                );
+                for &output in &node.outputs {
+                    if graph.ty(output)?.dtype.is_int() {
+                        forms.push(output);
+                        waiting.extend(&readers[output.index()]);
+                    }
+                }
                 continue;
             }
         };

@@ -10,7 +10,8 @@ pub(crate) use self::activation::Activation;
 pub(crate) use self::layers::{DeltaNet, Pattern, Window};
 pub(crate) use self::rope::Rope;
 use crate::arch::Architecture;
-use crate::error::Result;
+use crate::error::{Error, InFile, Result};
+use crate::files::limits::check_count;
 use crate::files::{Checkpoint, Setting, Settings};
 
 /// The sizes of a model.
@@ -55,8 +56,19 @@ pub(crate) struct Experts {
 
 /// No head is near this size; the bound keeps a damaged file from asking for a huge rope table.
 const MAX_HEAD_SIZE: usize = 1 << 16;
+const MAX_LAYERS: usize = 1 << 12;
 
 impl Config {
+    /// Refuses a sequence of more `tokens` than a `context` holds. Where a longer context would
+    /// pass the model's own limit, the error says that.
+    pub fn check_length(&self, tokens: usize, context: usize) -> Result<()> {
+        if tokens <= context {
+            return Ok(());
+        }
+        let limit = Some(self.trained_context).filter(|limit| (context..tokens).contains(limit));
+        Err(Error::ContextFull { tokens, context, limit })
+    }
+
     pub(crate) fn read(checkpoint: &Checkpoint, architecture: &Architecture) -> Result<Self> {
         Self::from_settings(&checkpoint.settings, checkpoint.is_gguf(), architecture)
     }
@@ -100,8 +112,9 @@ impl Config {
         }
         let pairs = if is_gguf { architecture.gguf_pairs } else { RopePairs::Halves };
         let rope = Rope::read(&keys, "full_attention", head_size, trained_context, pairs)?;
+        let layers = keys.count("block_count", &["num_hidden_layers", "n_layer"])?;
         let mut config = Self {
-            layers: keys.count("block_count", &["num_hidden_layers", "n_layer"])?,
+            layers: check_count(layers, MAX_LAYERS, "layers").in_file(&settings.path)?,
             width,
             heads,
             kv_heads,

@@ -147,10 +147,7 @@ impl Context {
     /// The step that feeds `tokens` to sequence 0 from position `start`, for a caller that runs it
     /// itself: its graph, the values of its inputs, and its logits, a row for each token.
     pub fn describe_step(&mut self, start: usize, tokens: &[u32]) -> Result<DescribedStep> {
-        let (end, context) = (start.saturating_add(tokens.len()), self.length());
-        if end > context {
-            return Err(Error::ContextFull { tokens: end, context });
-        }
+        self.check_length(start.saturating_add(tokens.len()))?;
         self.check_prompt(tokens)?;
         let place = |(position, &token)| Placed { token, sequence: 0, position, slot: position };
         let placed: Vec<_> = (start..).zip(tokens).map(place).collect();
@@ -243,6 +240,11 @@ impl Context {
         self.go_back(sequence, shared.min(tokens.len().saturating_sub(1)))
     }
 
+    /// Refuses a sequence of more tokens than it holds, as feeding them would.
+    pub fn check_length(&self, tokens: usize) -> Result<()> {
+        self.steps.builder.model.config().check_length(tokens, self.length())
+    }
+
     /// Refuses an id that the model has no embedding for, as feeding it would.
     pub fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
         match tokens.iter().find(|&&token| token as usize >= self.vocabulary) {
@@ -283,14 +285,11 @@ impl Context {
 
     /// Refuses `added` more tokens for a sequence that is not there, or has no room for them.
     fn check_room(&self, sequence: usize, added: usize) -> Result<()> {
-        let (count, context) = (self.sequences.len(), self.length());
-        match self.tokens(sequence).len() + added {
-            _ if sequence >= count => {
-                Err(Error::Invalid(format!("there is no sequence {sequence} among {count}")))
-            }
-            tokens if tokens > context => Err(Error::ContextFull { tokens, context }),
-            _ => Ok(()),
+        let count = self.sequences.len();
+        if sequence >= count {
+            return Err(Error::Invalid(format!("there is no sequence {sequence} among {count}")));
         }
+        self.check_length(self.tokens(sequence).len() + added)
     }
 
     fn append(&mut self, sequence: usize, tokens: &[u32], top_k: usize) -> Result<()> {

@@ -116,7 +116,11 @@ impl Steps {
 
         let rows = if bucket.one_row { [1, 1] } else { [bucket.tokens, real.len()] };
         let [len, real_len] = rows.map(|rows| rows * step.row_len);
-        self.logits.resize(self.logits.len().max(self.filled + len), 0.0);
+        let added = (self.filled + len).saturating_sub(self.logits.len());
+        self.logits.try_reserve(added).map_err(|_| {
+            opdock::Error::NoRoom(format!("the host has no memory for {len} logits"))
+        })?;
+        self.logits.resize(self.logits.len() + added, 0.0);
         let logits = &mut self.logits[self.filled..][..len];
         run.read(step.logits, logits)?;
         self.filled += real_len;

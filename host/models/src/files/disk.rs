@@ -6,8 +6,10 @@ use std::path::{Component, Path};
 use std::sync::Arc;
 
 use memmap2::Mmap;
+use opdock::{Constant, DType};
 use serde::de::DeserializeOwned;
 
+use super::limits::{JsonLimit, check_size};
 use crate::error::{Error, InFile, Result};
 
 /// Maps a regular file, unless its first bytes show that it is no part of a model.
@@ -30,18 +32,46 @@ pub(crate) fn map(path: &Path) -> Result<Arc<Mmap>> {
     }
 }
 
-/// Reads a UTF-8 file, without its byte-order mark.
-pub(crate) fn read_text(path: &Path) -> Result<String> {
+/// A tensor in a file that [`map`] gave.
+pub(super) fn constant(
+    dtype: DType,
+    shape: &[usize],
+    file: &Arc<Mmap>,
+    offset: usize,
+) -> opdock::Result<Constant> {
+    // SAFETY: this crate's only mappings are those of `map`, which are shared ones of files.
+    unsafe { Constant::mapped(dtype, shape, Arc::clone(file), offset) }
+}
+
+/// Reads a UTF-8 file of at most `limit` bytes, without its byte-order mark.
+pub(crate) fn read_text(path: &Path, limit: usize) -> Result<String> {
     let bytes = map(path)?;
-    let text = str::from_utf8(&bytes)
-        .map_err(|_| Error::file(path, "not UTF-8 text; save it as UTF-8"))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    check_size(bytes.len(), limit, "text")
+        .and_then(|()| text(&bytes))
+        .map(str::to_owned)
+        .in_file(path)
+}
+
+/// Gives `parse` the text of a JSON file that keeps the limit.
+pub(crate) fn parse_json<T>(
+    path: &Path,
+    limit: JsonLimit,
+    parse: impl FnOnce(&str) -> Result<T, String>,
+) -> Result<T> {
+    let bytes = map(path)?;
+    limit.check(&bytes).and_then(|()| text(&bytes)).and_then(parse).in_file(path)
 }
 
 /// Reads a JSON file.
-pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_str(&read_text(path)?)
-        .map_err(|error| Error::file(path, format!("bad JSON: {error}")))
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path, limit: JsonLimit) -> Result<T> {
+    parse_json(path, limit, |json| {
+        serde_json::from_str(json).map_err(|error| format!("bad JSON: {error}"))
+    })
+}
+
+fn text(bytes: &[u8]) -> Result<&str, String> {
+    let text = str::from_utf8(bytes).map_err(|_| "not UTF-8 text; save it as UTF-8")?;
+    Ok(text.trim_start_matches('\u{feff}'))
 }
 
 /// Has `write` make a file, which then takes the place of `path`: whole, or not at all.

@@ -5,9 +5,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use opdock::DType;
-use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use safetensors::Dtype;
 
-use super::{StoredTensor, Tensors, disk, mxfp4};
+use super::limits::{JsonLimit, MAX_PARTS, MAX_TENSORS, check_count};
+use super::{StoredTensor, Tensors, disk, mxfp4, tensor_file};
 use crate::error::{Error, InFile, Result};
 
 pub(crate) const CONFIG: &str = "config.json";
@@ -29,6 +30,7 @@ pub(super) fn read_tensors(folder: &Path) -> Result<Tensors> {
     let mut tensors = Tensors::new();
     for name in files {
         read_file(&folder.join(name), &mut tensors)?;
+        check_count(tensors.len(), MAX_TENSORS, "tensors").in_file(folder)?;
     }
     let halves = tensors.extract_if(.., |_, tensor| tensor.dtype == DType::MXFP4).collect();
     tensors.extend(mxfp4::pair_up(halves).in_file(folder)?);
@@ -42,7 +44,9 @@ pub(crate) fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
         weight_map: BTreeMap<String, String>,
     }
 
-    let names: BTreeSet<_> = disk::read_json::<Index>(index)?.weight_map.into_values().collect();
+    let Index { weight_map } = disk::read_json(index, JsonLimit::INDEX)?;
+    let names = BTreeSet::from_iter(weight_map.into_values());
+    check_count(names.len(), MAX_PARTS, "shards").in_file(index)?;
     match names.iter().find(|name| !disk::stays_inside(name)) {
         Some(name) => {
             Err(Error::file(index, format!("the shard {name:?} lies outside the model's folder")))
@@ -53,15 +57,7 @@ pub(crate) fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
 
 fn read_file(path: &Path, tensors: &mut Tensors) -> Result<()> {
     let file = disk::map(path)?;
-    let (header_len, header) = SafeTensors::read_metadata(&file).map_err(|error| {
-        Error::file(path, match error {
-            SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength => {
-                "cut short or damaged: its size is not what its header announces; download it again".to_owned()
-            }
-            _ => format!("not a safetensors file ({error})"),
-        })
-    })?;
-    let data = size_of::<u64>() + header_len;
+    let (data, header) = tensor_file::read_table(&file).in_file(path)?;
     for (name, info) in header.tensors() {
         let dtype = match info.dtype {
             Dtype::F32 => DType::F32,

@@ -3,6 +3,7 @@
 pub(crate) mod disk;
 pub(crate) mod folder;
 pub(crate) mod gguf;
+pub(crate) mod limits;
 pub(crate) mod mxfp4;
 mod settings;
 pub(crate) mod tensor_file;
@@ -12,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use memmap2::Mmap;
-use opdock::DType;
+use opdock::{Constant, DType};
 use serde_json::{Map, Value};
 
 use self::gguf::Gguf;
@@ -45,6 +46,11 @@ impl StoredTensor {
     /// The bytes that it takes in the files, with its scales where those are kept apart.
     pub fn size(&self) -> usize {
         self.len + self.scales.as_ref().map_or(0, |scales| scales.len)
+    }
+
+    /// The tensor where it lies.
+    pub(crate) fn constant(&self) -> opdock::Result<Constant> {
+        disk::constant(self.dtype, &self.shape, &self.file, self.offset)
     }
 }
 

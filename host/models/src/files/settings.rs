@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, Value};
 
 use super::disk;
+use super::limits::JsonLimit;
 use crate::error::{Error, Result};
 
 /// Keys and values, with the file to blame for a bad one.
@@ -18,7 +19,7 @@ pub(crate) struct Settings {
 impl Settings {
     /// Reads a file that holds one JSON object.
     pub(crate) fn read(path: &Path) -> Result<Self> {
-        Ok(Self { path: path.to_owned(), values: disk::read_json(path)? })
+        Ok(Self { path: path.to_owned(), values: disk::read_json(path, JsonLimit::SETTINGS)? })
     }
 
     /// As [`Self::read`], but a file that is not there has no settings.

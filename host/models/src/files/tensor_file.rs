@@ -5,11 +5,13 @@ use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
+use opdock::ops::MAX_RANK;
 use opdock::{Constant, DType, TensorType};
 use safetensors::tensor::{Metadata, TensorInfo};
-use safetensors::{Dtype, SafeTensors};
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
 use super::disk;
+use super::limits::{JsonLimit, check_count};
 use crate::error::{Error, InFile, Result};
 
 const FLOATS: [(DType, Dtype); 3] =
@@ -21,18 +23,33 @@ pub(crate) struct TensorFile {
     pub(crate) notes: HashMap<String, String>,
 }
 
+/// Where a safetensors file's data starts, and its table.
+pub(super) fn read_table(file: &[u8]) -> Result<(usize, Metadata), String> {
+    let json = file
+        .split_first_chunk()
+        .and_then(|(&len, rest)| rest.get(..usize::try_from(u64::from_le_bytes(len)).ok()?));
+    json.map_or(Ok(()), |json| JsonLimit::TENSOR_TABLE.check(json))?;
+    let (len, table) = SafeTensors::read_metadata(file).map_err(|error| match error {
+        SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength => {
+            "cut short or damaged: its size is not what its header announces; download it again"
+                .into()
+        }
+        _ => format!("not a safetensors file ({error})"),
+    })?;
+    let rank = table.tensors().values().map(|info| info.shape.len()).max();
+    check_count(rank.unwrap_or(0), MAX_RANK, "axes in a tensor")?;
+    Ok((size_of::<u64>() + len, table))
+}
+
 pub(crate) fn read(path: &Path) -> Result<TensorFile> {
     let file = disk::map(path)?;
-    let (header_len, header) = SafeTensors::read_metadata(&file).map_err(|error| {
-        Error::file(path, format!("cut short, or no safetensors file ({error})"))
-    })?;
+    let (data, header) = read_table(&file).in_file(path)?;
     let mut tensors = HashMap::new();
     for (name, info) in header.tensors() {
         let Some(&(dtype, _)) = FLOATS.iter().find(|(_, stored)| *stored == info.dtype) else {
             return Err(Error::file(path, format!("tensor {name:.80} is {}", info.dtype)));
         };
-        let offset = size_of::<u64>() + header_len + info.data_offsets.0;
-        let tensor = Constant::mapped(dtype, info.shape.clone(), file.clone(), offset);
+        let tensor = disk::constant(dtype, &info.shape, &file, data + info.data_offsets.0);
         tensors.insert(name, tensor.in_file(path)?);
     }
     Ok(TensorFile { tensors, notes: header.metadata().clone().unwrap_or_default() })

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;
 
-use opdock::{Constant, DType, TensorType};
+use opdock::{DType, TensorType};
 use serde_json::json;
 
 use super::tensor::Tensor;
@@ -98,7 +98,7 @@ impl Model {
         }
         let mut tensors = Vec::new();
         for (name, stored) in stored {
-            let source = Constant::mapped(stored.dtype, stored.shape, stored.file, stored.offset)?;
+            let source = stored.constant()?;
             let (mut ty, update) = (TensorType::clone(&source), updates.get(&name).copied());
             if update.is_some() || (updates.is_empty() && dtype.is_some() && !ty.dtype.is_int()) {
                 ty.dtype = dtype_for(&name, &ty, dtype);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Message, Tokenizer};
+use super::{Message, Tokenizer, contained};
 use crate::error::{Error, Result};
 
 /// The tokenizer needs many times a text's size in memory, so it gets pieces of about this many bytes.
@@ -36,7 +36,7 @@ impl Tokenizer {
     pub(crate) fn encode_replies(&self, messages: &[Message]) -> Result<Vec<(u32, bool)>> {
         let template = self.template()?;
         let text = template.render(messages, false)?;
-        let encoding = self.inner.encode(text.as_str(), false);
+        let encoding = contained(|| self.inner.encode(text.as_str(), false));
         let encoding =
             encoding.map_err(|error| Error::Invalid(format!("cannot tokenize: {error}")))?;
         let (ids, offsets) = (encoding.get_ids(), encoding.get_offsets());

@@ -2,10 +2,12 @@
 
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{ChatTemplate, Tokenizer};
+use super::chat::MAX_TEMPLATE;
+use super::{ChatTemplate, Tokenizer, contained};
 use crate::error::{Error, InFile, Result};
+use crate::files::limits::JsonLimit;
 use crate::files::{Settings, disk};
 
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
@@ -16,6 +18,8 @@ pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
 pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub(crate) const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 
+const MAX_GROWTH: usize = 1 << 10;
+
 pub(super) fn load(config: &Settings, folder: &Path) -> Result<Tokenizer> {
     let path = folder.join(TOKENIZER);
     if !path.exists() {
@@ -24,12 +28,22 @@ pub(super) fn load(config: &Settings, folder: &Path) -> Result<Tokenizer> {
             format!("no {TOKENIZER} here, so the model takes only token ids"),
         ));
     }
-    let json = disk::read_text(&path)?;
-    // The library panics on some inconsistent files, such as a merge longer than any token.
-    let parsed = std::panic::catch_unwind(|| json.parse::<tokenizers::Tokenizer>());
-    let parsed = parsed.unwrap_or_else(|_| Err("its parts contradict each other".into()));
-    let mut inner =
-        parsed.map_err(|error| format!("not a usable tokenizer: {error}")).in_file(&path)?;
+    let mut inner = disk::parse_json(&path, JsonLimit::TOKENIZER, |json| {
+        contained(|| json.parse::<tokenizers::Tokenizer>())
+            .map_err(|error| match error.to_string() {
+                // The library tries each kind in turn, and keeps none of their errors.
+                cause if cause.contains("ModelUntagged") => {
+                    "its \"model\" is no sound BPE, Unigram, WordPiece or WordLevel".into()
+                }
+                cause => cause,
+            })
+            .map_err(|cause| format!("not a usable tokenizer: {cause}"))
+    })?;
+    let reading = json!([inner.get_normalizer(), inner.get_pre_tokenizer()]);
+    if growth(&reading).max(growth(&json!(inner.get_decoder()))) > MAX_GROWTH {
+        let cause = format!("its steps could make a text more than {MAX_GROWTH} times as long");
+        return Err(Error::file(&path, cause));
+    }
     inner.with_padding(None).with_truncation(None).in_file(&path)?;
 
     let options = Settings::read_if_present(&folder.join(TOKENIZER_CONFIG))?;
@@ -49,6 +63,23 @@ pub(super) fn load(config: &Settings, folder: &Path) -> Result<Tokenizer> {
     Ok(Tokenizer { inner, start: None, bos, eos, ends, template })
 }
 
+/// The most that these steps, one after another, can multiply a text's length by.
+fn growth(steps: &Value) -> usize {
+    let each =
+        |steps: &mut dyn Iterator<Item = &Value>| steps.map(growth).fold(1, usize::saturating_mul);
+    match steps["type"].as_str() {
+        // A pattern may match between any two characters.
+        Some("Replace") => 1 + steps["content"].as_str().map_or(0, str::len),
+        Some("ByteLevel") => 2,
+        Some("Metaspace") => 4,
+        _ => match steps {
+            Value::Array(list) => each(&mut list.iter()),
+            Value::Object(fields) => each(&mut fields.values()),
+            _ => 1,
+        },
+    }
+}
+
 /// A token is given as its text, or as an object that holds it.
 fn special_token(options: &Settings, key: &str) -> Option<String> {
     let value = options.value(&format!("{key}/content")).or_else(|| options.value(key));
@@ -64,7 +95,7 @@ fn end_ids(settings: &Settings) -> Result<Vec<u32>> {
 fn template_source(folder: &Path, options: &Settings) -> Result<Option<String>> {
     let path = folder.join(CHAT_TEMPLATE);
     if path.exists() {
-        return disk::read_text(&path).map(Some);
+        return disk::read_text(&path, MAX_TEMPLATE).map(Some);
     }
     let Some(Value::Array(named)) = options.value("chat_template") else {
         let processor = Settings::read_if_present(&folder.join(PROCESSOR_TEMPLATE))?;

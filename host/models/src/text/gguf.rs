@@ -16,6 +16,7 @@ use super::{ChatTemplate, Tokenizer};
 use crate::error::{InFile, Result};
 use crate::files::Settings;
 use crate::files::gguf::Arrays;
+use crate::files::limits::check_size;
 
 /// Values of `tokenizer.ggml.token_type`.
 pub(super) const NORMAL: f64 = 1.0;
@@ -156,7 +157,7 @@ fn sentence_piece(
     adds_space: bool,
 ) -> tokenizers::Result<tokenizers::Tokenizer> {
     let vocabulary = vocabulary(tokens);
-    let merges = merges_by_score(tokens, scores, &vocabulary);
+    let merges = merges_by_score(tokens, scores, &vocabulary)?;
     let mut model =
         BPE::builder().vocab_and_merges(vocabulary, merges).byte_fallback(true).fuse_unk(true);
     if let Some(id) = unknown {
@@ -177,19 +178,27 @@ fn sentence_piece(
 
 /// SentencePiece joins the two neighbours that make the token with the highest score. As BPE, that
 /// is every way of cutting every token into two others, in order of the token's score.
-fn merges_by_score(tokens: &[Cow<str>], scores: &[f64], vocabulary: &Vocab) -> Merges {
-    /// Far above SentencePiece's own limit on a piece; it keeps the work linear in the file.
+fn merges_by_score(
+    tokens: &[Cow<str>],
+    scores: &[f64],
+    vocabulary: &Vocab,
+) -> Result<Merges, String> {
+    /// Far above SentencePiece's own limit on a piece. A longer token is never made by merging.
     const LONGEST_PIECE: usize = 2048;
+    /// Each cut of a token reads, and may keep, all its bytes.
+    const MAX_CUT_BYTES: usize = 1 << 28;
 
     let score = |id: usize| scores.get(id).copied().unwrap_or(0.0);
     let mut order: Vec<usize> =
         (0..tokens.len()).filter(|&id| tokens[id].len() <= LONGEST_PIECE).collect();
+    let cut_bytes = order.iter().map(|&id| tokens[id].chars().count() * tokens[id].len()).sum();
+    check_size(cut_bytes, MAX_CUT_BYTES, "tokens, counting each once for each of its characters")?;
     order.sort_by(|&a, &b| score(b).total_cmp(&score(a)));
     let cuts = order.into_iter().flat_map(|id| {
         let token = &tokens[id];
         token.char_indices().skip(1).map(|(at, _)| token.split_at(at))
     });
-    cuts.filter(|&(left, right)| vocabulary.contains_key(left) && vocabulary.contains_key(right))
-        .map(|(left, right)| (left.to_owned(), right.to_owned()))
-        .collect()
+    let merges = cuts
+        .filter(|&(left, right)| vocabulary.contains_key(left) && vocabulary.contains_key(right));
+    Ok(merges.map(|(left, right)| (left.to_owned(), right.to_owned())).collect())
 }

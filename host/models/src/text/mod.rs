@@ -69,8 +69,7 @@ impl Tokenizer {
 
     /// The text of `tokens`, without the special ones.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
-        self.inner
-            .decode(tokens, true)
+        contained(|| self.inner.decode(tokens, true))
             .map_err(|error| Error::Invalid(format!("cannot decode tokens: {error}")))
     }
 
@@ -95,10 +94,17 @@ impl Tokenizer {
     }
 
     fn tokens(&self, text: &str, add_special: bool) -> Result<Vec<u32>> {
-        let encoding = self.inner.encode_fast(text, add_special);
+        let encoding = contained(|| self.inner.encode_fast(text, add_special));
         Ok(encoding
             .map_err(|error| Error::Invalid(format!("cannot tokenize the text: {error}")))?
             .get_ids()
             .to_vec())
     }
+}
+
+/// The library panics on some inconsistent files: on a merge longer than any token when it reads
+/// them, or on a template's unknown token when it encodes.
+fn contained<T>(call: impl FnOnce() -> tokenizers::Result<T>) -> tokenizers::Result<T> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(call))
+        .unwrap_or_else(|_| Err("the tokenizer's parts contradict each other".into()))
 }

@@ -10,10 +10,13 @@ use serde::{Deserialize, Serialize};
 
 use super::{Settings, Step};
 use crate::error::{Error, InFile, Result};
+use crate::files::limits::check_count;
 use crate::files::tensor_file::{self, TensorFile};
 use crate::model::Model;
 
 pub(super) const FILE: &str = "checkpoint.safetensors";
+/// Far beyond any run, and far enough below the largest number to count on from.
+const MAX_POSITION: usize = 1 << 48;
 const VERSION: &str = "1";
 const VERSION_NOTE: &str = "opdock.version";
 const RECORD_NOTE: &str = "opdock.training";
@@ -54,7 +57,9 @@ impl Saved {
             }
             _ => Err("it is no checkpoint of opdock's".to_owned()),
         };
-        Ok(Some(Self { record: record.in_file(&path)?, path, file }))
+        let record: Record = record.in_file(&path)?;
+        check_count(record.position, MAX_POSITION, "sequences behind it").in_file(&path)?;
+        Ok(Some(Self { record, path, file }))
     }
 
     /// The settings with which it was trained.

@@ -1,12 +1,18 @@
 //! Reads a file of training data: plain text, or JSON records.
 
+use std::io::Read;
 use std::path::Path;
 
 use opdock::ops::IGNORED_LABEL;
 use serde_json::{Deserializer, Value, json};
 
 use crate::error::{Error, InFile, Result};
+use crate::files::limits::{check_count, check_size};
 use crate::text::Message;
+
+const MAX_BYTES: usize = 4 << 30;
+/// Finding the replies renders a conversation twice for each of them.
+const MAX_MESSAGES: usize = 1 << 10;
 
 /// One example.
 pub(super) enum Record {
@@ -20,7 +26,7 @@ pub(super) enum Record {
 
 /// Gives each record to `take`. Its complaint, like any other, is reported with the record's line.
 pub(super) fn read(path: &Path, mut take: impl FnMut(Record) -> Result<(), String>) -> Result<()> {
-    let text = decode(std::fs::read(path).in_file(path)?).in_file(path)?;
+    let text = read_bytes(path).and_then(decode).in_file(path)?;
     if !is_json(path, &text) {
         return take(Record::Prose(text)).in_file(path);
     }
@@ -43,6 +49,15 @@ pub(super) fn read(path: &Path, mut take: impl FnMut(Record) -> Result<(), Strin
             Some(Ok(value)) => parse(&value).and_then(&mut take).map_err(fault)?,
         }
     }
+}
+
+fn read_bytes(path: &Path) -> Result<Vec<u8>, String> {
+    let unreadable = |error: std::io::Error| error.to_string();
+    let (file, mut bytes) = (std::fs::File::open(path).map_err(unreadable)?, Vec::new());
+    check_size(file.metadata().map_err(unreadable)?.len() as usize, MAX_BYTES, "data")?;
+    // A pipe has no size until it is read.
+    let len = file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+    check_size(len, MAX_BYTES, "data").map(|()| bytes)
 }
 
 /// UTF-8, or UTF-16 with a byte-order mark; any line ending. Files that were joined may have a mark
@@ -94,6 +109,7 @@ fn parse(record: &Value) -> Result<Record, String> {
             return Err("\"tools\" are not read; put them in a system message".into());
         }
         let turns = messages.as_array().ok_or("\"messages\" must be a list")?;
+        check_count(turns.len(), MAX_MESSAGES, "messages")?;
         let turn =
             |(number, turn)| message(turn).map_err(|cause| format!("message {number} {cause}"));
         (1..).zip(turns).map(turn).collect::<Result<_, _>>().map(Record::Chat)

@@ -121,7 +121,7 @@ impl Weights {
     }
 
     fn load(&self, name: Name, tensor: &StoredTensor) -> Result<Constant> {
-        let StoredTensor { dtype, ref shape, ref file, offset, .. } = *tensor;
+        let StoredTensor { dtype, ref shape, .. } = *tensor;
         let is_vector = shape.len() == 1 || name.kind == "bias";
         let is_gain = name.part.ends_with("norm") && name.kind == "weight" && dtype.is_float();
         match self.layout.and_then(|layout| (layout.form)(name).read(tensor)) {
@@ -131,7 +131,7 @@ impl Weights {
             }
             None => match Converted::mxfp4_rows(tensor, 0, 1) {
                 Some(blocks) => blocks.into_constant(),
-                None => Ok(Constant::mapped(dtype, shape.clone(), Arc::clone(file), offset)?),
+                None => Ok(tensor.constant()?),
             },
         }
     }

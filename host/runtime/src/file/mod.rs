@@ -2,19 +2,26 @@
 
 mod operands;
 mod order;
+mod outline;
 mod parse;
 mod write;
 
 use std::collections::HashMap;
+use std::io::Read;
 use std::path::Path;
 use std::str::FromStr;
 
 use opdock_ops::{Attrs, OpError, TensorType, nearest};
 
 pub use self::operands::Operands;
+#[doc(hidden)]
+pub use self::outline::check_outline;
 pub use self::write::write;
 use crate::error::invalid;
 use crate::{Array, Error, Graph, Result, State, Value};
+
+const MAX_BYTES: u64 = 64 << 20;
+const MAX_JSON_VALUES: usize = 1 << 21;
 
 /// A parsed graph file, whose nodes are in an order in which they can run.
 #[derive(Clone, Debug)]
@@ -71,22 +78,14 @@ pub struct BuiltGraph {
 impl GraphFile {
     /// Reads and parses a file. Errors do not repeat its path.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        const MAX_BYTES: u64 = 64 << 20;
-
-        let mut text = String::new();
-        let read = |file| {
-            std::io::Read::read_to_string(&mut std::io::Read::take(file, MAX_BYTES + 1), &mut text)
-        };
-        match std::fs::File::open(path).and_then(read) {
-            Ok(len) if len as u64 > MAX_BYTES => {
-                Err(invalid!("a graph file may have at most {} MiB", MAX_BYTES >> 20))
-            }
-            Ok(_) => text.parse(),
-            Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
-                Err(invalid!("not UTF-8 text; a graph file is JSON, saved as UTF-8"))
-            }
-            Err(error) => Err(invalid!("{error}")),
-        }
+        let unreadable = |error: std::io::Error| invalid!("{error}");
+        let (file, mut bytes) = (std::fs::File::open(path).map_err(unreadable)?, Vec::new());
+        check_size(file.metadata().map_err(unreadable)?.len())?;
+        // A pipe has no size until it is read.
+        check_size(file.take(MAX_BYTES + 1).read_to_end(&mut bytes).map_err(unreadable)? as u64)?;
+        str::from_utf8(&bytes)
+            .map_err(|_| invalid!("not UTF-8 text; a graph file is JSON, saved as UTF-8"))?
+            .parse()
     }
 
     /// The declared tensors, in the file's order.
@@ -147,6 +146,8 @@ impl FromStr for GraphFile {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
+        check_size(text.len() as u64)?;
+        check_outline(text.as_bytes(), MAX_JSON_VALUES)?;
         let mut file = parse::file(text.trim_start_matches('\u{feff}'))?;
         file.nodes = order::sort(&file)?;
         Ok(file)
@@ -163,6 +164,13 @@ impl FileNode {
     }
 }
 
+fn check_size(len: u64) -> Result<()> {
+    match len {
+        ..=MAX_BYTES => Ok(()),
+        _ => Err(invalid!("a graph file may have at most {} MiB", MAX_BYTES >> 20)),
+    }
+}
+
 /// What `name` refers to, and which of its results: `name` itself if that is known, else `node.1`.
 fn resolve<T: Copy>(known: &HashMap<&str, T>, name: &str) -> Result<(T, Option<usize>)> {
     let result = || {
@@ -170,8 +178,11 @@ fn resolve<T: Copy>(known: &HashMap<&str, T>, name: &str) -> Result<(T, Option<u
         Some((*known.get(node)?, Some(index.parse().ok()?)))
     };
     known.get(name).map(|&whole| (whole, None)).or_else(result).ok_or_else(|| {
-        let mut names: Vec<_> = known.keys().copied().collect();
+        // Comparing spellings is slow, so a large graph offers only the names that sort nearby.
+        let mut names: Vec<_> = known.keys().copied().filter(|name| name.len() <= 128).collect();
         names.sort_unstable();
+        let first = names.partition_point(|other| *other < name).saturating_sub(512);
+        let names = names.into_iter().skip(first).take(1024);
         let hint = nearest(name, names)
             .map(|best| format!("; did you mean {best:?}?"))
             .unwrap_or_default();

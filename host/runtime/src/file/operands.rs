@@ -18,7 +18,13 @@ pub struct Operands {
 impl Operands {
     /// Reads the words that `opdock supports` takes after the op's name. `--attr` may be left out.
     pub fn parse(schema: &Schema, text: &str) -> Result<Self> {
-        let words = text.split_whitespace().filter(|word| *word != "--attr");
+        let mut depth = 0;
+        let words = text.split(|c: char| {
+            depth += i32::from(c == '[') - i32::from(c == ']');
+            c.is_whitespace() && depth == 0
+        });
+        let words =
+            words.map(|word| word.trim_matches('\'')).filter(|word| !["", "--attr"].contains(word));
         let (attrs, inputs): (Vec<_>, Vec<_>) = words.partition(|word| word.contains('='));
         Ok(Self {
             inputs: inputs.into_iter().map(Self::input).collect::<Result<_>>()?,
@@ -44,12 +50,16 @@ impl Operands {
         let attr = |text: &str| {
             let parts = text.split_once('=');
             let (name, value) = parts.ok_or_else(|| invalid!("write {text:?} as NAME=VALUE"))?;
-            let name = name.trim();
+            let (name, word) = (name.trim(), value.trim());
             let value: Json = (value.parse().or_else(|_| format!("[{value}]").parse()))
-                .unwrap_or_else(|_| json!(value.trim()));
-            // A list of one integer is written as that integer.
-            let is_list = schema.attrs.iter().any(|x| x.name == name && x.kind == AttrKind::Ints);
-            Ok((name.to_owned(), if is_list && value.is_number() { json!([value]) } else { value }))
+                .unwrap_or_else(|_| json!(word));
+            let value = match schema.attrs.iter().find(|x| x.name == name).map(|x| x.kind) {
+                // A list of one integer is written as that integer.
+                Some(AttrKind::Ints) if value.is_number() => json!([value]),
+                Some(AttrKind::Text) if !value.is_string() => json!(word),
+                _ => value,
+            };
+            Ok((name.to_owned(), value))
         };
         super::parse::attrs(Some(schema), &texts.into_iter().map(attr).collect::<Result<_>>()?)
     }

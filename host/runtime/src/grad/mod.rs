@@ -62,6 +62,11 @@ pub(crate) fn backward(
     recomputed: &[Value],
     finish: &mut dyn FnMut(&mut Graph, usize, Value) -> Result<()>,
 ) -> Result<Value> {
+    // An input's type is not checked until it is used.
+    for &value in of.iter().chain([&loss]) {
+        let name = graph.name(value)?;
+        graph.ty(value)?.validate().map_err(|cause| invalid!("{name:?}: {cause}"))?;
+    }
     let ty = graph.ty(loss)?.clone();
     if !ty.dtype.is_float() || ty.len() != 1 {
         return Err(invalid!("the loss {:?} is {ty}, but must be one float", graph.name(loss)?));

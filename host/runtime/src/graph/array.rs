@@ -34,6 +34,11 @@ pub trait Data {
 
     /// The values' bytes.
     fn as_bytes(&self) -> &[u8];
+
+    /// As [`Self::as_bytes`], for values that have yet to be made and may find no memory.
+    fn try_as_bytes(&self) -> Result<&[u8]> {
+        Ok(self.as_bytes())
+    }
 }
 
 macro_rules! sequences {
@@ -52,23 +57,31 @@ macro_rules! sequences {
 
 sequences!([] [T], [] Vec<T>, [const N: usize] [T; N]);
 
-/// Checks that `data` is exactly the values of the tensor that `what` describes.
-pub(crate) fn check_fit<D: Data + ?Sized>(
+/// The bytes of `data`, if they are exactly the values of the tensor that `what` describes. Use
+/// these, since an application's [`Data`] may give others when it is asked again.
+pub(crate) fn check_fit<'a, D: Data + ?Sized>(
     what: impl std::fmt::Display,
     ty: &TensorType,
-    data: &D,
-) -> Result<()> {
-    let (dtype, bytes) = (data.dtype(), data.as_bytes().len());
-    match dtype {
-        _ if dtype.unwrap_or(ty.dtype) == ty.dtype && bytes == ty.bytes() => Ok(()),
+    data: &'a D,
+) -> Result<&'a [u8]> {
+    let bytes = data.try_as_bytes()?;
+    let len = bytes.len();
+    match data.dtype() {
+        dtype if dtype.unwrap_or(ty.dtype) == ty.dtype && len == ty.bytes() => Ok(bytes),
         Some(dtype) => {
-            let values = bytes / dtype.block_bytes() * dtype.block_len();
+            let values = len / dtype.block_bytes() * dtype.block_len();
             Err(invalid!("{what} is {ty}, but the data is {values} {dtype} values"))
         }
         None => {
-            Err(invalid!("{what} is {ty}, which is {} bytes, but the data is {bytes}", ty.bytes()))
+            Err(invalid!("{what} is {ty}, which is {} bytes, but the data is {len}", ty.bytes()))
         }
     }
+}
+
+/// The bytes of a valid `ty`, all zero.
+fn zeroed<T: Element>(ty: &TensorType) -> Result<Vec<T>> {
+    bytemuck::try_zeroed_vec(ty.bytes() / size_of::<T>())
+        .map_err(|()| crate::Error::NoRoom(format!("the host has no memory for {ty}")))
 }
 
 /// A dense tensor in the host's memory. It derefs to its dtype and shape.
@@ -82,7 +95,12 @@ impl Array {
     /// A copy of `values`, in this shape.
     pub fn new<T: Element>(shape: impl Into<Dims>, values: &[T]) -> Result<Self> {
         let dtype = T::DTYPE.ok_or_else(|| invalid!("raw bytes need a dtype: use from_bytes"))?;
-        Self::from_bytes(TensorType::new(dtype, shape), values.as_bytes().to_vec())
+        let ty = TensorType::new(dtype, shape);
+        ty.validate()?;
+        let given = check_fit("the array", &ty, values.as_bytes())?;
+        let mut bytes = zeroed(&ty)?;
+        bytes.copy_from_slice(given);
+        Ok(Self { ty, bytes })
     }
 
     /// Takes the raw bytes of a tensor of any dtype.
@@ -95,9 +113,7 @@ impl Array {
     /// A tensor whose bytes are all zero. It fails where there is no memory for it.
     pub fn zeros(ty: TensorType) -> Result<Self> {
         ty.validate()?;
-        let bytes = bytemuck::try_zeroed_vec(ty.bytes())
-            .map_err(|()| crate::Error::NoRoom(format!("the host has no memory for {ty}")))?;
-        Ok(Self { ty, bytes })
+        Ok(Self { bytes: zeroed(&ty)?, ty })
     }
 
     /// The dtype and the shape.
@@ -121,7 +137,14 @@ impl Array {
             Some(dtype) if dtype != self.dtype => {
                 Err(invalid!("the array is {}, not {dtype}", self.ty))
             }
-            _ => Ok(bytemuck::pod_collect_to_vec(&self.bytes)),
+            _ if !self.bytes.len().is_multiple_of(size_of::<T>()) => {
+                Err(invalid!("{} is no whole number of {}-byte values", self.ty, size_of::<T>()))
+            }
+            _ => {
+                let mut values = zeroed(&self.ty)?;
+                bytemuck::cast_slice_mut(&mut values).copy_from_slice(&self.bytes);
+                Ok(values)
+            }
         }
     }
 }

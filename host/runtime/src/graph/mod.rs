@@ -200,6 +200,11 @@ impl Graph {
         Ok(())
     }
 
+    /// Lets every node run anywhere again.
+    pub fn unpin(&mut self) {
+        self.nodes.iter_mut().for_each(|node| node.device = None);
+    }
+
     /// Every value, in the order in which they were added.
     pub fn values(&self) -> impl ExactSizeIterator<Item = Value> + use<> {
         let graph = self.id;

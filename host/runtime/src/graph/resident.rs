@@ -21,7 +21,7 @@ enum Source {
     Owned(Array),
     Mapped { ty: TensorType, file: Arc<Mmap>, offset: usize },
     Borrowed { ty: TensorType, lender: Lender },
-    Computed { ty: TensorType, recipe: Recipe, kept: OnceLock<Vec<u8>> },
+    Computed { ty: TensorType, recipe: Recipe, kept: OnceLock<Array> },
 }
 
 type Fill = dyn Fn(&mut [u8]) + Send + Sync;
@@ -29,10 +29,12 @@ type Fill = dyn Fn(&mut [u8]) + Send + Sync;
 struct Recipe(Box<Fill>);
 
 impl Recipe {
-    fn write(&self, bytes: &mut [u8]) {
-        if !bytes.is_empty() {
-            self.0(bytes);
+    fn array(&self, ty: &TensorType) -> Result<Array> {
+        let mut array = Array::zeros(ty.clone())?;
+        if !ty.is_empty() {
+            self.0(array.as_bytes_mut());
         }
+        Ok(array)
     }
 }
 
@@ -63,7 +65,12 @@ impl Constant {
     }
 
     /// A dense tensor at `offset` in a mapped file. Its pages are released as it is loaded.
-    pub fn mapped(
+    ///
+    /// # Safety
+    /// The mapping is of a file, and no page of it has been written through a private mapping.
+    /// Other pages, such as those of an anonymous one, would change when they are released: lend
+    /// those with [`Self::borrowed`].
+    pub unsafe fn mapped(
         dtype: DType,
         shape: impl Into<Dims>,
         file: Arc<Mmap>,
@@ -95,9 +102,7 @@ impl Constant {
     pub(crate) fn at_hand(&self) -> Result<Self> {
         match &*self.0 {
             Source::Computed { ty, recipe, kept } if kept.get().is_none() => {
-                let mut array = Array::zeros(ty.clone())?;
-                recipe.write(array.as_bytes_mut());
-                Ok(array.into())
+                Ok(recipe.array(ty)?.into())
             }
             _ => Ok(self.clone()),
         }
@@ -163,17 +168,25 @@ impl Data for Constant {
         Some(self.dtype)
     }
 
+    /// # Panics
+    /// If the values are [computed](Self::computed), and there is no memory for them.
     fn as_bytes(&self) -> &[u8] {
-        match &*self.0 {
+        self.try_as_bytes().unwrap_or_else(|error| panic!("{error}"))
+    }
+
+    fn try_as_bytes(&self) -> Result<&[u8]> {
+        Ok(match &*self.0 {
             Source::Owned(array) => array.as_bytes(),
             Source::Mapped { ty, file, offset } => &file[*offset..][..ty.bytes()],
             Source::Borrowed { ty, lender } => &(*lender.0).as_ref()[..ty.bytes()],
-            Source::Computed { ty, recipe, kept } => kept.get_or_init(|| {
-                let mut bytes = vec![0; ty.bytes()];
-                recipe.write(&mut bytes);
-                bytes
-            }),
-        }
+            Source::Computed { ty, recipe, kept } => match kept.get() {
+                Some(array) => array.as_bytes(),
+                None => {
+                    let array = recipe.array(ty)?;
+                    kept.get_or_init(|| array).as_bytes()
+                }
+            },
+        })
     }
 }
 

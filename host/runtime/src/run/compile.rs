@@ -98,11 +98,13 @@ impl<'a> Compiler<'a> {
                 start.map(|start| Address { offset: start.offset + port.tensor.offset, ..start });
             outputs.push(Output { port: port.clone(), source });
         }
+        outputs.sort_by_key(|output| output.port.value);
+        let planned = schedule.outputs.iter().map(|port| port.value).collect();
         let state = homes(plan).filter(|(_, home)| home.resident.role() == Role::State);
         let state =
             state.map(|(local, home)| (home.clone(), writers[local as usize].is_some())).collect();
         let (arenas, guards) = (plan.memory.arenas.clone(), plan.memory.guards.clone());
-        Ok(Compiled { actions, groups, inputs, outputs, state, arenas, guards })
+        Ok(Compiled { actions, groups, inputs, outputs, planned, state, arenas, guards })
     }
 
     fn region(&self, local: u32) -> Option<&Region> {

@@ -40,13 +40,14 @@ impl<'a> Run<'a> {
         let index = inputs.binary_search_by_key(&input, |input| input.port.value);
         let input = &mut inputs
             [index.map_err(|_| invalid!("that value is not an input of this plan's graph"))?];
-        check_fit(format_args!("the input {:?}", input.port.name), &input.port.tensor, data)?;
+        let bytes =
+            check_fit(format_args!("the input {:?}", input.port.name), &input.port.tensor, data)?;
         input.written = false;
         input
             .targets
             .iter()
-            .filter(|target| !target.is(data.as_bytes()))
-            .try_for_each(|target| target.buffer.write(target.offset, data.as_bytes()))?;
+            .filter(|target| !target.is(bytes))
+            .try_for_each(|target| target.buffer.write(target.offset, bytes))?;
         input.written = true;
         Ok(())
     }
@@ -116,8 +117,9 @@ impl<'a> Run<'a> {
     }
 
     fn output(&self, value: Value) -> Result<&Output> {
-        let output = self.program.outputs.iter().find(|output| output.port.value == value);
-        output.ok_or_else(|| invalid!("that value is not an output of this plan"))
+        let outputs = &self.program.outputs;
+        let index = outputs.binary_search_by_key(&value, |output| output.port.value);
+        Ok(&outputs[index.map_err(|_| invalid!("that value is not an output of this plan"))?])
     }
 
     fn fill_arenas(&mut self) -> Result<()> {

@@ -38,7 +38,10 @@ pub(super) struct Compiled {
     pub groups: Vec<Vec<Arc<GroupInfo>>>,
     /// In the order of their values.
     pub inputs: Vec<Input>,
+    /// Likewise.
     pub outputs: Vec<Output>,
+    /// The outputs, as they were planned.
+    pub planned: Vec<Value>,
     /// Each state, and whether a run writes it.
     pub state: Vec<(Arc<Home>, bool)>,
     pub arenas: Vec<Region>,
@@ -63,7 +66,7 @@ impl Session {
         &mut self,
         inputs: impl IntoIterator<Item = (Value, &'a D)>,
     ) -> Result<[Array; N]> {
-        let planned = self.program.outputs.len();
+        let planned = self.program.planned.len();
         let mismatch = || invalid!("the plan has {planned} outputs, but {N} were asked for");
         if planned != N {
             return Err(mismatch());
@@ -76,7 +79,7 @@ impl Session {
         &mut self,
         inputs: impl IntoIterator<Item = (Value, &'a D)>,
     ) -> Result<Vec<Array>> {
-        let outputs: Vec<_> = self.program.outputs.iter().map(|output| output.port.value).collect();
+        let outputs = self.program.planned.clone();
         let mut run = self.start();
         inputs.into_iter().try_for_each(|(input, data)| run.write(input, data))?;
         run.execute()?;

@@ -160,7 +160,7 @@ pub fn upload(
         1
     };
     let chunk = (LOAD_CHUNK / granule).max(1) * granule;
-    for (index, piece) in source.as_bytes().chunks(chunk).enumerate() {
+    for (index, piece) in source.try_as_bytes()?.chunks(chunk).enumerate() {
         let start = index * chunk;
         match form {
             Form::Plain => buffer.write(region.offset + start, piece)?,

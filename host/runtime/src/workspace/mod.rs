@@ -141,12 +141,12 @@ impl Workspace {
 
     /// Replaces the values of state that some plan uses, and ends any poisoning.
     pub fn write_state<D: Data + ?Sized>(&self, state: &State, data: &D) -> Result<()> {
-        check_fit("the state", state, data)?;
+        let bytes = check_fit("the state", state, data)?;
         if state.is_empty() {
             return Ok(());
         }
         let _turn = lock(&self.0.turn);
-        self.loaded_home_of(state)?.overwrite(data.as_bytes())
+        self.loaded_home_of(state)?.overwrite(bytes)
     }
 
     /// The values of state that some plan uses.

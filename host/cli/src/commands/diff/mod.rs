@@ -117,7 +117,7 @@ fn graph_file(
 fn model(args: &Args, sides: &Sides) -> Result<Vec<(String, Walked)>> {
     let model = args.model.open()?;
     let len = if args.tokens.is_empty() { args.prompt as usize + 1 } else { args.tokens.len() };
-    let options = holding(len, args.model.options_or(len))?;
+    let options = holding(&model, len, args.model.options_or(len))?;
     let options = ContextOptions { batch: options.batch.min(len - 1).max(1), ..options };
     let mut context = model.context(sides.whole().clone(), options)?;
     let mut random = fastrand::Rng::with_seed(1);

@@ -18,7 +18,7 @@ pub fn write(account: &Account) -> Result<()> {
     output::line("digraph plan {")?;
     output::line("  node [shape=box, style=filled, colorscheme=pastel19];")?;
     for (index, entry) in entries.iter().enumerate() {
-        let (name, op) = (escaped(&entry.node.name), entry.node.schema.name);
+        let (name, op) = (escaped(&entry.node.name), escaped(entry.node.schema.name));
         let (device, reason) = (escaped(&entry.main.device), escaped(&entry.main.reason));
         let (cost, look) = if entry.is_idle() {
             (String::new(), "style=dashed".to_owned())

@@ -19,12 +19,13 @@ use serde_json::Map;
 
 use self::reader::{ARRAY, Parsed, Reader, STRING};
 pub(crate) use self::writer::Header;
+use super::limits::{MAX_PARTS, MAX_TENSORS, check_count};
 use super::{Foreign, Settings, StoredTensor, Tensors, disk};
 use crate::error::{Error, InFile, Result};
 
 const DEFAULT_ALIGNMENT: usize = 32;
-const MAX_KEYS: usize = 1 << 16;
-const MAX_TENSORS: usize = 1 << 18;
+const MAX_ALIGNMENT: usize = 1 << 21;
+const MAX_KEYS: usize = 1 << 12;
 const MAX_RANK: u32 = 4;
 /// The longest array that is decoded. The largest vocabularies have half a million merges.
 const MAX_ARRAY: usize = 1 << 22;
@@ -60,6 +61,7 @@ impl Gguf {
         if count <= 1 {
             return Ok(given);
         }
+        check_count(count, MAX_PARTS, "parts").in_file(path)?;
         let names = path.file_name().and_then(|name| part_names(name.to_str()?));
         let names = names.filter(|names| names.len() == count).ok_or_else(|| {
             Error::file(
@@ -83,6 +85,8 @@ impl Gguf {
             for (name, tensor) in part.tensors {
                 insert_once(&mut whole.tensors, name, tensor).in_file(path)?;
             }
+            let count = whole.tensors.len() + whole.foreign.len();
+            check_count(count, MAX_TENSORS, "tensors").in_file(path)?;
         }
         Ok(whole)
     }
@@ -91,6 +95,7 @@ impl Gguf {
         let file = disk::map(path)?;
         let mut reader = Reader::new(&file, 0);
         let (tensor_count, key_count) = read_preamble(&mut reader).in_file(path)?;
+        skim(reader.clone(), key_count, tensor_count).in_file(path)?;
         let mut settings = Settings { path: path.to_owned(), values: Map::new() };
         let mut arrays = Arrays {
             path: path.to_owned(),
@@ -103,8 +108,9 @@ impl Gguf {
             read_key(&mut reader, &mut settings, &mut arrays).in_file(path)?;
         }
         let alignment = settings.get("general.alignment")?.unwrap_or(DEFAULT_ALIGNMENT);
-        if alignment == 0 {
-            return Err(settings.error("general.alignment is 0"));
+        if !(1..=MAX_ALIGNMENT).contains(&alignment) {
+            let cause = format!("general.alignment is {alignment}, not 1 to {MAX_ALIGNMENT}");
+            return Err(settings.error(cause));
         }
         arrays.alignment = alignment;
         let (tensors, foreign) =
@@ -139,7 +145,7 @@ impl Arrays {
         let Some(&position) = self.positions.get(key) else { return Ok(Vec::new()) };
         let mut reader = Reader::new(&self.file, position);
         let (kind, len) = reader.array().in_file(&self.path)?;
-        within_limit(len, MAX_ARRAY, &format!("values in {key}")).in_file(&self.path)?;
+        check_count(len, MAX_ARRAY, &format!("values in {key}")).in_file(&self.path)?;
         (0..len).map(|_| element(&mut reader, kind)).collect::<Parsed<_>>().in_file(&self.path)
     }
 }
@@ -172,21 +178,36 @@ fn read_preamble(reader: &mut Reader) -> Parsed<(usize, usize)> {
         }
         version => return Err(format!("GGUF version {version}; opdock reads versions 2 and 3")),
     }
-    let tensors = within_limit(reader.count("tensors", TENSOR_BYTES)?, MAX_TENSORS, "tensors")?;
-    let keys = within_limit(reader.count("metadata keys", KEY_BYTES)?, MAX_KEYS, "metadata keys")?;
+    let tensors = check_count(reader.count("tensors", TENSOR_BYTES)?, MAX_TENSORS, "tensors")?;
+    let keys = check_count(reader.count("metadata keys", KEY_BYTES)?, MAX_KEYS, "metadata keys")?;
     Ok((tensors, keys))
 }
 
-fn within_limit(count: usize, limit: usize, things: &str) -> Parsed<usize> {
-    if count <= limit {
-        Ok(count)
-    } else {
-        Err(format!("it has {count} {things}, and the limit is {limit}"))
+/// Walks the header and keeps nothing, so that one past a limit costs no memory.
+fn skim(mut reader: Reader, keys: usize, tensors: usize) -> Parsed<()> {
+    for _ in 0..keys {
+        reader.name()?;
+        reader.skip_value()?;
+    }
+    (0..tensors).try_for_each(|_| {
+        let name = reader.name()?;
+        let rank = read_rank(&mut reader, &name)?;
+        // The extents, the type and the offset.
+        reader.take(8 * rank as usize + 4 + 8).map(drop)
+    })
+}
+
+fn read_rank(reader: &mut Reader, name: &str) -> Parsed<u32> {
+    match reader.u32()? {
+        rank @ ..=MAX_RANK => Ok(rank),
+        rank => {
+            Err(format!("damaged: tensor {name:.80} has {rank} axes, and GGUF allows {MAX_RANK}"))
+        }
     }
 }
 
 fn read_key(reader: &mut Reader, settings: &mut Settings, arrays: &mut Arrays) -> Parsed<()> {
-    let key = reader.string()?.into_owned();
+    let key = reader.name()?.into_owned();
     let start = reader.position;
     let value = match reader.u32()? {
         ARRAY => {
@@ -232,13 +253,8 @@ fn read_tensor(
     file: &Arc<Mmap>,
     foreign: &mut Foreign,
 ) -> Parsed<Option<(String, StoredTensor)>> {
-    let name = reader.string()?.into_owned();
-    let rank = reader.u32()?;
-    if rank > MAX_RANK {
-        return Err(format!(
-            "damaged: tensor {name:.80} has {rank} axes, and GGUF allows {MAX_RANK}"
-        ));
-    }
+    let name = reader.name()?.into_owned();
+    let rank = read_rank(reader, &name)?;
     let mut size = || reader.u64().map(|size| usize::try_from(size).unwrap_or(usize::MAX));
     let mut shape = (0..rank).map(|_| size()).collect::<Parsed<Vec<_>>>()?;
     shape.reverse(); // GGUF lists the innermost extent first.

@@ -4,14 +4,20 @@ use std::borrow::Cow;
 
 use serde_json::Value;
 
+use crate::files::limits::check_count;
+
 /// What is wrong with the bytes; the caller adds the file's name.
 pub(super) type Parsed<T> = Result<T, String>;
 
 pub(super) const STRING: u32 = 8;
 pub(super) const ARRAY: u32 = 9;
 const MAX_NESTING: usize = 4;
+const MAX_HEADER: usize = 64 << 20;
+/// The bytes of a key or of a tensor's name.
+const MAX_NAME: usize = 1 << 10;
 
 /// A position in a file's bytes.
+#[derive(Clone)]
 pub(super) struct Reader<'a> {
     bytes: &'a [u8],
     pub(super) position: usize,
@@ -22,11 +28,14 @@ impl<'a> Reader<'a> {
         Self { bytes, position }
     }
 
-    fn take(&mut self, len: usize) -> Parsed<&'a [u8]> {
+    pub(super) fn take(&mut self, len: usize) -> Parsed<&'a [u8]> {
         let cut =
             || format!("cut short: its header goes on past the file's {} bytes", self.bytes.len());
         let taken = self.bytes[self.position..].get(..len).ok_or_else(cut)?;
         self.position += len;
+        if self.position > MAX_HEADER {
+            return Err(format!("its header is larger than the limit, {} MiB", MAX_HEADER >> 20));
+        }
         Ok(taken)
     }
 
@@ -55,6 +64,12 @@ impl<'a> Reader<'a> {
 
     pub(super) fn string(&mut self) -> Parsed<Cow<'a, str>> {
         self.string_bytes().map(String::from_utf8_lossy)
+    }
+
+    pub(super) fn name(&mut self) -> Parsed<Cow<'a, str>> {
+        let bytes = self.string_bytes()?;
+        check_count(bytes.len(), MAX_NAME, "bytes in a name")?;
+        Ok(String::from_utf8_lossy(bytes))
     }
 
     fn string_bytes(&mut self) -> Parsed<&'a [u8]> {
@@ -103,6 +118,15 @@ impl<'a> Reader<'a> {
                 self.position = start;
                 Ok(format!("[{} values]", self.skip_array(0)?).into())
             }
+        }
+    }
+
+    /// Steps over a value and its type.
+    pub(super) fn skip_value(&mut self) -> Parsed<()> {
+        match self.u32()? {
+            STRING => self.string_bytes().map(drop),
+            ARRAY => self.skip_array(0).map(drop),
+            kind => self.take(smallest_size(kind)?).map(drop),
         }
     }
 

@@ -1,17 +1,31 @@
-//! Renders a conversation with a model's Jinja template, as transformers does, in bounded time.
+//! Renders a conversation with a model's Jinja template, as transformers does, in bounded time
+//! and memory.
+
+mod meter;
+mod rewrite;
 
 use std::fmt::Write;
 
 use minijinja::value::{Kwargs, Value};
 use minijinja::{Environment, ErrorKind, context};
 
+use self::meter::Meter;
 use crate::error::{Error, Result};
+use crate::files::limits::check_size;
 
-/// Template instructions allowed for a conversation, and for each of its messages.
-const FUEL: u64 = 200_000;
-const FUEL_PER_MESSAGE: u64 = 20_000;
-/// The bytes that a template may write beyond four times those of the messages.
+pub(super) const MAX_TEMPLATE: usize = 256 << 10;
+/// Instructions allowed for a conversation, and for each of its messages. The meter's count too.
+const FUEL: u64 = 600_000;
+const FUEL_PER_MESSAGE: u64 = 60_000;
+/// The bytes of the result, and of any one value, beyond four times those of the messages.
 const MAX_ADDED_BYTES: usize = 1 << 20;
+/// The bytes that a template may read and make, beyond its passes over the messages.
+const WORK: usize = 32 << 20;
+/// Those passes, and more for each message: a template may look at all the others for each.
+const PASSES: usize = 64;
+const PASSES_PER_MESSAGE: usize = 4;
+/// In minijinja's units, of which a macro's call takes several.
+const MAX_RECURSION: usize = 200;
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, serde::Serialize)]
@@ -45,26 +59,27 @@ impl ChatTemplate {
             let advice = if prompted { "; --raw skips the template" } else { "" };
             Error::Invalid(format!("the model's chat template failed: {cause}{advice}"))
         };
-        let source = self.portable_source();
+        check_size(self.source.len(), MAX_TEMPLATE, "text").map_err(|cause| failed(&cause))?;
+        let (count, messages) = (messages.len(), Value::from_serialize(messages));
+        let size = Meter::new(usize::MAX, 0).size(&messages).map_err(|error| failed(&error))?;
+        let limit = MAX_ADDED_BYTES + 4 * size;
+        let passes = size.saturating_mul(PASSES + PASSES_PER_MESSAGE * count);
+        let meter = Meter::new(limit, passes.saturating_add(WORK));
+
         let mut jinja = environment();
-        jinja.set_fuel(Some(FUEL + FUEL_PER_MESSAGE * messages.len() as u64));
-        let template = jinja.template_from_str(&source).map_err(|error| failed(&error))?;
+        jinja.set_fuel(Some(FUEL + FUEL_PER_MESSAGE * count as u64));
         let (bos_token, eos_token) = (&self.bos_token, &self.eos_token);
         let variables = context! {
             messages, bos_token, eos_token, add_generation_prompt => prompted, tools => (), documents => (),
         };
-
-        let limit = MAX_ADDED_BYTES
-            + 4 * messages.iter().map(|message| message.content.len()).sum::<usize>();
-        let mut text = vec![0; limit];
-        let mut room = &mut text[..];
-        template.render_captured_to(variables, &mut room).map_err(|error| match error.kind() {
-            ErrorKind::WriteFailure => failed(&format!("it writes more than {limit} bytes")),
-            ErrorKind::OutOfFuel => failed(&"it runs for too long"),
-            _ => failed(&error),
-        })?;
-        let written = limit - room.len();
-        Ok(String::from_utf8_lossy(&text[..written]).into_owned())
+        match rewrite::render(jinja, &self.portable_source(), variables, meter) {
+            Ok(text) if text.len() <= limit => Ok(text),
+            Ok(_) => Err(failed(&format!("it writes more than {limit} bytes"))),
+            Err(error) if error.kind() == ErrorKind::OutOfFuel => {
+                Err(failed(&"it runs for too long"))
+            }
+            Err(error) => Err(failed(&format!("{:.400}", error.to_string()))),
+        }
     }
 
     /// Python's Jinja reads any line ending as `\n`, and transformers gives it a `generation`
@@ -86,6 +101,11 @@ impl ChatTemplate {
 fn environment<'a>() -> Environment<'a> {
     let invalid = |cause: String| minijinja::Error::new(ErrorKind::InvalidOperation, cause);
     let mut jinja = Environment::new();
+    jinja.set_recursion_limit(MAX_RECURSION);
+    // Python's Jinja has none of these, and the meter does not know their costs.
+    jinja.remove_global("debug");
+    jinja.remove_filter("chain");
+    jinja.remove_filter("zip");
     jinja.set_trim_blocks(true);
     jinja.set_lstrip_blocks(true);
     jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
@@ -140,7 +160,10 @@ mod tests {
                 "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}",
                 "too long",
             ),
-            ("{% for a in range(9999) %}{{ 'x' * 9999 }}{% endfor %}", "writes more than"),
+            (
+                "{% for a in range(999) %}{{ 'x' * 999 }}{{ 'y' * 99 }}{% endfor %}",
+                "writes more than",
+            ),
             ("{% if %}", "syntax error"),
         ] {
             let error = render(source).unwrap_err().to_string();
