@@ -34,9 +34,10 @@ impl<T> Slice<T> {
     /// The values. A null pointer gives none.
     ///
     /// # Safety
-    /// Unless null, `data` points at `len` values that stay alive and unchanged for `'a`.
+    /// Unless null, `data` points at `len` values that stay alive and unchanged for `'a`. Where
+    /// `len` is 0, it may point anywhere.
     pub unsafe fn get<'a>(self) -> &'a [T] {
-        if self.data.is_null() {
+        if self.data.is_null() || self.len == 0 {
             return &[];
         }
         // SAFETY: the caller's promise.

@@ -1,5 +1,6 @@
 //! A device that computes garbage loses a tier or its place, before any plan relies on it.
 
+use std::hash::{DefaultHasher, Hasher};
 use std::path::Path;
 
 use opdock::{Constant, Policy, Registry, SelfTest};
@@ -85,7 +86,11 @@ fn a_test_that_ran_out_of_time_goes_on_at_the_next_use() {
         .unwrap();
     let text = std::fs::read_to_string(&file).unwrap();
     assert!(text.contains(r#""cut_off": 0"#), "{text}");
-    std::fs::write(&file, text.replace(r#""cut_off": 0"#, r#""cut_off": 3"#)).unwrap();
+    // The first line holds a hash of the others.
+    let rest = text.split_once('\n').unwrap().1.replace(r#""cut_off": 0"#, r#""cut_off": 3"#);
+    let mut sum = DefaultHasher::new();
+    sum.write(rest.as_bytes());
+    std::fs::write(&file, format!("{{ \"sum\": \"{:016x}\",\n{rest}", sum.finish())).unwrap();
 
     let resumed = after_use();
     assert_eq!((resumed.kernels, resumed.cut_off), (whole.kernels, 0));

@@ -4,7 +4,7 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use opdock_sdk::Usage;
+use opdock_sdk::{ErrorKind, Usage};
 
 use super::{Calibration, CalibrationSource, Link, ProductRate};
 use crate::registry::Buffer;
@@ -26,7 +26,8 @@ const MANY_ROWS: usize = 256;
 /// Stands in for a time that is lost in the noise.
 const SHORTEST: f64 = 1e-8;
 
-pub fn measure(device: &Device) -> Calibration {
+/// The figures, and whether a call failed while they were taken.
+pub fn measure(device: &Device) -> (Calibration, bool) {
     // What a device keeps that runs none of the probes: it is used only where it must be.
     let slow = Link { latency_seconds: 1e-4, bytes_per_second: 1e9 };
     let figures = Calibration {
@@ -38,7 +39,13 @@ pub fn measure(device: &Device) -> Calibration {
         upload: slow,
         download: slow,
     };
-    let mut meter = Meter { device, started: Instant::now(), slowest: Cell::default(), figures };
+    let mut meter = Meter {
+        device,
+        started: Instant::now(),
+        slowest: Cell::default(),
+        figures,
+        met_a_fault: false,
+    };
     meter.attempt("overheads", Meter::overheads);
     meter.attempt("copies", Meter::copies);
     meter.attempt("bandwidth", Meter::bandwidth);
@@ -55,7 +62,7 @@ pub fn measure(device: &Device) -> Calibration {
             bytes_per_second,
         });
     }
-    figures
+    (figures, meter.met_a_fault)
 }
 
 struct Meter<'a> {
@@ -64,11 +71,16 @@ struct Meter<'a> {
     /// The longest that one graph took to compile and time.
     slowest: Cell<Duration>,
     figures: Calibration,
+    met_a_fault: bool,
 }
 
 impl Meter<'_> {
     fn attempt(&mut self, name: &str, probe: impl FnOnce(&mut Self) -> Result<()>) {
         let outcome = self.check_deadline().and_then(|()| probe(self));
+        self.met_a_fault |= matches!(
+            outcome,
+            Err(Error::Plugin { kind: ErrorKind::Internal | ErrorKind::DeviceLost, .. })
+        );
         tracing::debug!(
             "{}: calibrating {name}: {outcome:?} at {:?}",
             self.device,

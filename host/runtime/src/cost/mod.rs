@@ -11,6 +11,10 @@ pub(crate) use work::Work;
 use crate::Device;
 use crate::registry::cache::Cached;
 
+/// No time that a plugin states, and no rate's reciprocal, is believed past this. Sums and products of
+/// such figures stay finite.
+pub(crate) const MAX_SECONDS: f64 = 1e6;
+
 /// How fast a device multiplies by weights of one dtype.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -98,8 +102,9 @@ impl Calibration {
             Some(Self { source: CalibrationSource::Cached, ..stored }).filter(Self::is_sound)
         };
         stated.or_else(cached).unwrap_or_else(|| {
-            let measured = measure::measure(device);
-            if let Some(file) = file {
+            let (measured, met_a_fault) = measure::measure(device);
+            // Figures from a bad moment would mislead every later plan.
+            if let Some(file) = file.filter(|_| !met_a_fault && !device.is_lost()) {
                 file.store(&measured);
             }
             measured
@@ -124,14 +129,15 @@ impl Calibration {
     }
 
     fn is_sound(&self) -> bool {
-        let links =
-            [self.upload, self.download].map(|link| [link.latency_seconds, link.bytes_per_second]);
+        let links = [self.upload, self.download];
         let products = self.products.iter().flat_map(|rate| [rate.flops, rate.bytes_per_second]);
-        let mut figures = [self.run_seconds, self.node_seconds, self.bytes_per_second]
+        let rates =
+            products.chain([self.bytes_per_second]).chain(links.map(|link| link.bytes_per_second));
+        let mut times = [self.run_seconds, self.node_seconds]
             .into_iter()
-            .chain(links.concat())
-            .chain(products);
-        !self.products.is_empty() && figures.all(|figure| figure.is_normal() && figure > 0.0)
+            .chain(links.map(|link| link.latency_seconds))
+            .chain(rates.map(f64::recip));
+        !self.products.is_empty() && times.all(|time| time > 0.0 && time <= MAX_SECONDS)
     }
 
     /// The time that this work adds to a run: its memory traffic or its arithmetic, whichever is slower.

@@ -12,7 +12,7 @@ pub fn prepare(schedule: &mut Schedule, members: &[Member]) -> Result<()> {
     for split in splits_mut(&mut steps) {
         let device = &members[split.device].device;
         let fusions = device.prepare(&split.nodes)?;
-        verify(&split.nodes, &fusions, device.info().buffers.max_size)
+        verify(&split.nodes, &fusions, device.largest_request())
             .map_err(|fault| device.fault(format_args!("its prepare extension {fault}")))?;
         for fusion in fusions {
             for tensor in fusion.nodes.iter().flat_map(|&node| split.nodes[node].tensors()) {

@@ -49,6 +49,13 @@ unsafe impl Send for Buffer {}
 // SAFETY: as above.
 unsafe impl Sync for Buffer {}
 
+fn checked(device: &Device, handle: BufferId) -> Result<BufferId> {
+    match handle {
+        BufferId::NONE => Err(device.fault("it made a buffer with the handle 0")),
+        handle => Ok(handle),
+    }
+}
+
 impl Buffer {
     /// A buffer of zeros.
     pub fn new(device: &Device, size: usize, usage: Usage) -> Result<Self> {
@@ -59,14 +66,13 @@ impl Buffer {
             }
             allocated => allocated?,
         };
-        if out.buffer == BufferId::NONE {
-            return Err(device.fault("it allocated a buffer with the handle 0"));
-        }
+        // The host reads values of any dtype through the pointer, and can do without it.
+        let is_usable = out.host_pointer.cast::<u64>().is_aligned();
         Ok(Self {
             device: device.clone(),
-            handle: out.buffer,
+            handle: checked(device, out.buffer)?,
             size,
-            host_pointer: out.host_pointer,
+            host_pointer: if is_usable { out.host_pointer } else { std::ptr::null_mut() },
             imported: None,
         })
     }
@@ -74,7 +80,7 @@ impl Buffer {
     /// A buffer over the host's memory, which must stay mapped while the buffer is used.
     pub fn import(device: &Device, pages: &HostPages) -> Result<Self> {
         Ok(Self {
-            handle: device.call(|backend, device| backend.import(device, pages))?,
+            handle: checked(device, device.call(|backend, device| backend.import(device, pages))?)?,
             device: device.clone(),
             size: pages.size,
             host_pointer: std::ptr::with_exposed_provenance_mut(pages.address),

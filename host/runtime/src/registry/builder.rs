@@ -112,22 +112,22 @@ impl Builder {
     /// is an error.
     pub fn build(self) -> Result<Registry> {
         let registry = self.load_all()?;
+        // A file that did not load may have been the plugin that is asked for.
+        let require = |name: &str| {
+            let skipped =
+                |file: &Skipped| format!("; {} was skipped: {}", file.path.display(), file.reason);
+            let skipped: String = registry.broken().iter().map(skipped).collect();
+            registry.plugin(name).map_err(|error| format!("{error}{skipped}"))
+        };
         for (name, _) in &self.options {
             let (plugin, _) = name
                 .split_once('.')
                 .ok_or_else(|| invalid!("the option {name:?} must be written as plugin.option"))?;
-            registry.plugin(plugin).map_err(|error| invalid!("the option {name:?}: {error}"))?;
+            require(plugin).map_err(|why| invalid!("the option {name:?}: {why}"))?;
         }
         // A misspelt name would leave its plugin loose in this process.
         for (name, _) in &self.isolated {
-            registry.plugin(name).map_err(|error| match registry.broken() {
-                [] => invalid!("cannot isolate {name:?}: {error}"),
-                [file, ..] => invalid!(
-                    "cannot isolate {name:?}: {error}; {} was skipped: {}",
-                    file.path.display(),
-                    file.reason
-                ),
-            })?;
+            require(name).map_err(|why| invalid!("cannot isolate {name:?}: {why}"))?;
         }
         Ok(registry)
     }
@@ -186,11 +186,22 @@ impl Builder {
             Ok(()) => {}
         }
         let backend = Arc::from(backend);
+        let own_ops = match OwnOp::all_of(&backend) {
+            Ok(ops) => ops,
+            Err(reason) => return skip(reason),
+        };
+        for earlier in &registry.plugins {
+            let clashes =
+                |op: &&OwnOp| earlier.own_ops().iter().any(|other| op.clashes_with(other));
+            if let Some(op) = own_ops.iter().find(clashes) {
+                return skip(format!(
+                    "the plugin {} declares {op:?} otherwise, and comes first",
+                    earlier.name()
+                ));
+            }
+        }
         let instance = Instance {
-            own_ops: match OwnOp::all_of(&backend) {
-                Ok(ops) => ops,
-                Err(reason) => return skip(reason),
-            },
+            own_ops,
             backend,
             options,
             cache_dir: self.cache_dir_of(&name),

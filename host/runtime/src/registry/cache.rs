@@ -1,6 +1,7 @@
 //! Keeps what was slow to find out about a device. A missing, damaged or unwritable file only costs
 //! finding it out again.
 
+use std::hash::{DefaultHasher, Hasher};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
@@ -19,6 +20,13 @@ struct Entry<T> {
     value: T,
 }
 
+/// A file's first line, which opens its object with a hash of the other lines.
+fn seal(rest: &str) -> String {
+    let mut hasher = DefaultHasher::new();
+    hasher.write(rest.as_bytes());
+    format!("{{ \"sum\": \"{:016x}\",", hasher.finish())
+}
+
 impl Cached {
     /// `key` is everything that the value depends on.
     pub fn new(folder: &Path, topic: &str, key: &str) -> Self {
@@ -28,8 +36,10 @@ impl Cached {
     }
 
     pub fn load<T: DeserializeOwned>(&self) -> Option<T> {
-        let entry: Entry<T> = serde_json::from_slice(&std::fs::read(&self.path).ok()?).ok()?;
-        (entry.key == self.key).then_some(entry.value)
+        let text = std::fs::read_to_string(&self.path).ok()?;
+        let (first, rest) = text.split_once('\n')?;
+        let entry: Entry<T> = serde_json::from_str(&text).ok()?;
+        (first == seal(rest) && entry.key == self.key).then_some(entry.value)
     }
 
     pub fn store(self, value: &impl Serialize) {
@@ -38,7 +48,9 @@ impl Cached {
             let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
             std::fs::create_dir_all(folder)?;
             let mut file = tempfile::NamedTempFile::new_in(folder)?;
-            file.write_all(&serde_json::to_vec_pretty(&Entry { key, value })?)?;
+            let text = serde_json::to_string_pretty(&Entry { key, value })?;
+            let rest = text.trim_start_matches("{\n");
+            file.write_all(format!("{}\n{rest}", seal(rest)).as_bytes())?;
             file.persist(&path)?;
             Ok(())
         };

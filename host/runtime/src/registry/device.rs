@@ -13,6 +13,8 @@ use crate::{Calibration, Error, Result, SelfTest, lock};
 
 /// The largest alignment that a device may ask for.
 const MAX_ALIGNMENT: usize = 1 << 21;
+/// No heap or buffer counts as larger, so that sums of their sizes stay far from overflowing.
+const MAX_BYTES: usize = 1 << 48;
 
 /// A device of some plugin. Clones are the same device, which is opened on first use.
 #[derive(Clone)]
@@ -78,7 +80,11 @@ impl Device {
                 "{id} claims an alignment of {alignment} for buffers of up to {max_size} bytes"
             ));
         }
-        info.buffers.max_size = max_size.min(1 << 56);
+        info.buffers.max_size = max_size.min(MAX_BYTES);
+        for heap in &mut info.heaps {
+            heap.size = heap.size.min(MAX_BYTES);
+            heap.free = heap.free.min(heap.size);
+        }
         let device = Self::unopened(instance, index, info, None);
         device.recall();
         Ok(device)
@@ -180,6 +186,11 @@ impl Device {
             import.alignment.is_power_of_two() && import.alignment <= platform::page_size()
         };
         info.buffers.host_import.filter(|import| is_near && is_sane(import))
+    }
+
+    /// The most that its plugin may ask for as one packed constant, scratch or padding.
+    pub(crate) fn largest_request(&self) -> usize {
+        self.info().buffers.max_size.min(MAX_BYTES >> 8)
     }
 
     /// An error that blames this device's plugin.

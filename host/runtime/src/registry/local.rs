@@ -15,10 +15,8 @@ use opdock_sdk::{Timing, Usage};
 
 use super::HostPages;
 use super::backend::{Backend, Handle, Manifest, Place, PluginOption};
+use super::plausible::{self, MAX_FEW, MAX_MANY, Plausible};
 use super::table::{Table, call, entry};
-
-/// No table has more options or ops than this.
-const MAX_DECLARED: u64 = 1 << 12;
 
 pub struct Local {
     table: Table,
@@ -37,14 +35,8 @@ impl Local {
             extension => extension.map_or(Slice::new(&[]), |extension| extension.ops),
         };
         let abi::Plugin { name, version, options, .. } = *table.0;
-        if let Some(len) = [name.len, version.len, options.len, own_ops.len]
-            .into_iter()
-            .find(|&len| len > MAX_DECLARED)
-        {
-            return Err(format!(
-                "its table has a name or a list of {len}; the limit is {MAX_DECLARED}"
-            ));
-        }
+        unsafe { table.0.check().and_then(|()| plausible::each(own_ops, "ops")) }
+            .map_err(|absurdity| format!("its table has {absurdity}"))?;
         let option = |raw: &abi::OptionInfo| unsafe {
             PluginOption { name: raw.name.text(), help: raw.help.text() }
         };
@@ -86,12 +78,28 @@ fn written<T>(mut out: T, function: impl FnOnce(&mut T, &Call) -> Status) -> Res
     ask(|call| function(&mut out, call)).map(|()| out)
 }
 
-/// What a call sends to a sink.
-fn sent<W: Wire>(function: impl FnOnce(Sink<W::Raw>, &Call) -> Status) -> Result<Vec<W>> {
-    let mut values = Vec::new();
-    let mut receive = |raw: &W::Raw| values.push(unsafe { W::copy(raw) });
+/// What a call sends to a sink: at most `most` values.
+fn sent<W: Wire<Raw: Plausible>>(
+    most: u64,
+    function: impl FnOnce(Sink<W::Raw>, &Call) -> Status,
+) -> Result<Vec<W>> {
+    let absurd = |absurdity| Error::internal(format_args!("it sent {absurdity}"));
+    let (mut values, mut outcome) = (Vec::new(), Ok(()));
+    let mut take = |raw: &W::Raw| {
+        if values.len() as u64 == most {
+            return Err(absurd(format!("more than {most} answers")));
+        }
+        unsafe { raw.check() }.map_err(absurd)?;
+        values.push(unsafe { W::copy(raw) }?);
+        Ok(())
+    };
+    let mut receive = |raw: &W::Raw| {
+        if outcome.is_ok() {
+            outcome = take(raw);
+        }
+    };
     ask(|call| function(Sink::new(&mut receive), call))?;
-    values.into_iter().collect()
+    outcome.map(|()| values)
 }
 
 /// `None` where the plugin declines to answer.
@@ -124,7 +132,7 @@ impl Backend for Local {
 
     fn list_devices(&self) -> Result<Vec<DeviceInfo>> {
         let instance = self.instance()?;
-        sent(|out, call| unsafe { entry!(self.table, list_devices)(instance, out, call) })
+        sent(MAX_FEW, |out, call| unsafe { entry!(self.table, list_devices)(instance, out, call) })
     }
 
     fn open(&self, index: u32, options: &Options) -> Result<Handle> {
@@ -224,8 +232,10 @@ impl Backend for Local {
             return Ok(None);
         };
         let arena = Bump::new();
-        sent(|out, call| unsafe { prepare(Device(device), lend_all(nodes, &arena), out, call) })
-            .map(Some)
+        sent(MAX_FEW.max(nodes.len() as u64), |out, call| unsafe {
+            prepare(Device(device), lend_all(nodes, &arena), out, call)
+        })
+        .map(Some)
     }
 
     fn choose_packing(
@@ -265,7 +275,7 @@ impl Backend for Local {
     fn infer(&self, node: &Node) -> Result<Vec<TensorType>> {
         let infer = self.table.extension::<ext::OpSchema>().and_then(|table| table.infer);
         let (infer, arena) = (infer.ok_or_else(|| lacks("op_schema"))?, Bump::new());
-        sent(|out, call| unsafe { infer(&node.lend(&arena), out, call) })
+        sent(MAX_FEW, |out, call| unsafe { infer(&node.lend(&arena), out, call) })
     }
 
     fn decompose(&self, node: &Node) -> Result<Option<Vec<Step>>> {
@@ -273,7 +283,7 @@ impl Backend for Local {
             return Ok(None);
         };
         let arena = Bump::new();
-        optional(sent(|out, call| unsafe { decompose(&node.lend(&arena), out, call) }))
+        optional(sent(MAX_FEW, |out, call| unsafe { decompose(&node.lend(&arena), out, call) }))
     }
 
     fn compile(&self, device: Handle, subgraph: &Subgraph, cancel: Cancel) -> Result<Handle> {
@@ -307,7 +317,9 @@ impl Backend for Local {
         let (profile, mut timings) = (profile.ok_or_else(|| lacks("profile"))?, Vec::new());
         let mut receive = |&ext::Timing { first_group, groups, start, seconds }: &ext::Timing| {
             let first = first_group as usize;
-            timings.push(Timing { groups: first..first + groups as usize, start, seconds });
+            if (timings.len() as u64) < MAX_MANY {
+                timings.push(Timing { groups: first..first + groups as usize, start, seconds });
+            }
         };
         call(cancel, |call| unsafe {
             profile(

@@ -7,6 +7,7 @@ use std::sync::{Mutex, OnceLock};
 use opdock_abi::{ABI_VERSION, Host, Level, Str};
 use serde::{Deserialize, Serialize};
 
+use super::plausible::copy_text;
 use crate::lock;
 
 pub static HOST: Host = Host { abi_version: ABI_VERSION, log_enabled, log, extension };
@@ -37,6 +38,9 @@ impl Message {
     }
 }
 
+/// A helper process drops the messages of one call past this many.
+const MAX_HELD: usize = 1 << 12;
+
 /// In a helper process: the most detailed level that its parent keeps, and what it has yet to be told.
 static HELD: OnceLock<(u32, Mutex<Vec<Message>>)> = OnceLock::new();
 
@@ -63,10 +67,15 @@ extern "C" fn log_enabled(level: Level) -> u32 {
 
 unsafe extern "C" fn log(Level(level): Level, plugin: Str, message: Str) {
     // SAFETY: the plugin lends both for this call.
-    let message =
-        Message { level, text: unsafe { format!("{}: {}", plugin.text(), message.text()) } };
+    let text = unsafe { format!("{}: {}", copy_text(plugin), copy_text(message)) };
+    let message = Message { level, text };
     match HELD.get() {
-        Some((_, held)) => lock(held).push(message),
+        Some((most, held)) => {
+            let mut held = lock(held);
+            if level <= *most && held.len() < MAX_HELD {
+                held.push(message);
+            }
+        }
         // A subscriber's panic must not unwind into the plugin.
         None => drop(catch_unwind(|| message.emit())),
     }

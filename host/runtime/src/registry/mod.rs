@@ -12,6 +12,7 @@ mod local;
 mod log;
 mod own_op;
 pub(crate) mod platform;
+mod plausible;
 mod plugin;
 mod probe;
 mod questions;

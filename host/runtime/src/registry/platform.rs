@@ -1,6 +1,6 @@
 //! Everything in the runtime that depends on the operating system.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::fs::File;
 use std::io::{self, Write};
 use std::ops::Range;
@@ -169,9 +169,20 @@ pub fn spawn_with_socket(mut command: Command, timeout: Duration) -> io::Result<
     Ok((command.stdin(OwnedFd::from(theirs)).process_group(0).spawn()?, ours))
 }
 
-/// The child's end of that socket.
+unsafe extern "C" {
+    fn dup2(from: c_int, to: c_int) -> c_int;
+    safe fn _exit(status: c_int) -> !;
+}
+
+/// The child's end of that socket. Standard input is left empty, so that neither the plugin nor a
+/// program that it starts can take the requests.
 pub fn socket_from_parent() -> io::Result<Socket> {
-    Ok(io::stdin().as_fd().try_clone_to_owned()?.into())
+    let (socket, nothing) = (io::stdin().as_fd().try_clone_to_owned()?, File::open("/dev/null")?);
+    // SAFETY: both descriptors are open, and standard input stays so.
+    match unsafe { dup2(nothing.as_raw_fd(), io::stdin().as_raw_fd()) } {
+        -1 => Err(io::Error::last_os_error()),
+        _ => Ok(socket.into()),
+    }
 }
 
 /// Makes this process end soon after its parent does, even if it hangs.
@@ -181,7 +192,7 @@ pub fn end_with_parent() {
         while parent_id() == parent {
             std::thread::sleep(Duration::from_secs(1));
         }
-        // `exit` would run handlers that the hang may block.
-        std::process::abort();
+        // `exit` would run handlers that the hang may block, and `abort` leave a core file.
+        _exit(1)
     });
 }

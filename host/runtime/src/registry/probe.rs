@@ -39,8 +39,14 @@ impl DriverProbe {
         let hash = std::hash::BuildHasher::hash_one(&rustc_hash::FxBuildHasher, circumstances);
         let file = cache_dir.map(|folder| Cached::new(folder, "probe", ""));
         if file.as_ref().and_then(Cached::load) != Some(hash) {
-            survives(Remote::open(&self.helper, &self.library, false)?, options)?;
-            file.into_iter().for_each(|file| file.store(&hash));
+            match Remote::open(&self.helper, &self.library, false) {
+                Ok(child) => {
+                    survives(child, options)?;
+                    file.into_iter().for_each(|file| file.store(&hash));
+                }
+                // No driver has started yet, so the fault is the helper's.
+                Err(why) => tracing::warn!("a built-in plugin starts without its probe: {why}"),
+            }
         }
         Ok(())
     }

@@ -5,6 +5,7 @@ use opdock_sdk::{Fusion, Node, Packing, Precision, Rates, Refusal, Tensor};
 
 use super::{Device, OwnOp};
 use crate::Result;
+use crate::cost::MAX_SECONDS;
 
 /// A device's answer about one node.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -81,8 +82,7 @@ impl Device {
     ) -> Result<Option<Packing>> {
         let chosen =
             self.call(|backend, device| backend.choose_packing(device, constant, consumers))?;
-        let usable =
-            chosen.filter(|packing| (1..=self.info().buffers.max_size).contains(&packing.bytes));
+        let usable = chosen.filter(|packing| (1..=self.largest_request()).contains(&packing.bytes));
         Ok(usable.map(|packing| Packing {
             row_granule: packing.row_granule.clamp(1, constant.rows().max(1)),
             ..packing
@@ -97,6 +97,6 @@ impl Device {
     /// The `cost` extension's time for a node.
     pub(crate) fn own_estimate(&self, node: &Node) -> Option<f64> {
         let seconds = self.try_call(|backend, device| backend.seconds(device, node)).ok()?;
-        seconds.filter(|seconds| seconds.is_finite() && *seconds >= 0.0)
+        seconds.filter(|seconds| (0.0..=MAX_SECONDS).contains(seconds))
     }
 }

@@ -11,6 +11,7 @@ use opdock_sdk::{Cancel, ErrorKind};
 
 use super::log::HOST;
 use super::platform::Library;
+use super::plausible::{self, MAX_TEXT};
 
 /// A plugin's table, with our version and layout and no null entry.
 #[derive(Clone, Copy)]
@@ -52,6 +53,10 @@ impl Table {
         if table.is_null() {
             return Err("its entry point returned no table".to_owned());
         }
+        let misplaced = || format!("its entry point returned {table:p}, where no table can be");
+        if !table.cast::<u32>().is_aligned() {
+            return Err(misplaced());
+        }
         // SAFETY: every version's table starts with its version.
         let version = unsafe { table.cast::<u32>().read() };
         if version != abi::ABI_VERSION {
@@ -67,6 +72,9 @@ impl Table {
             tracing::debug!("{}: {differences}", path.display());
             return Err("its ABI tables have another layout; rebuild it with opdock-sdk".to_owned());
         }
+        if !table.is_aligned() {
+            return Err(misplaced());
+        }
         // SAFETY: it has our version, and stays valid until the process ends.
         let table = unsafe { &*table };
         let null = first_null!(table: load unload list_devices open_device close_device allocate
@@ -79,16 +87,22 @@ impl Table {
 
     /// The plugin's table for this extension, if it has one.
     pub fn extension<E: Extension>(self) -> Option<&'static E> {
+        // SAFETY: any thread may ask at any time.
+        let table = unsafe { entry!(self, extension)(Str::of(E::NAME)) }.cast::<E>();
         // SAFETY: the name fixes the table's type, and it stays valid until the process ends.
-        unsafe { entry!(self, extension)(Str::of(E::NAME)).cast::<E>().as_ref() }
+        table.is_aligned().then(|| unsafe { table.as_ref() })?
     }
 }
 
 /// Makes one fallible call, and gathers its message.
 pub fn call(cancel: Cancel, function: impl FnOnce(&Call) -> Status) -> opdock_sdk::Result<()> {
     let mut message = String::new();
-    // SAFETY: the plugin lends the text for the duration of `put`.
-    let mut receive = |text: &Str| message += &unsafe { text.text() };
+    let mut receive = |&text: &Str| {
+        if (message.len() as u64) < MAX_TEXT {
+            // SAFETY: the plugin lends the text for the duration of `put`.
+            message += &unsafe { plausible::copy_text(text) };
+        }
+    };
     let status = function(&Call { message: Sink::new(&mut receive), cancelled: cancel.0.as_ptr() });
     if status == Status::OK {
         return Ok(());

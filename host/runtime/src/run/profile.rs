@@ -6,7 +6,7 @@ use std::time::Instant;
 use opdock_sdk::Timing;
 
 use crate::Plan;
-use crate::cost::Work;
+use crate::cost::{MAX_SECONDS, Work};
 use crate::plan::schedule::{Split, Step};
 
 /// A profile that no one takes stops growing here.
@@ -113,7 +113,7 @@ impl Recorder {
         self.run += 1;
     }
 
-    /// Notes an action that has just ended. Without the device's timings it is one span.
+    /// Notes an action that has just ended. Without sound timings from the device it is one span.
     pub fn record(&mut self, groups: &[Arc<GroupInfo>], start: Instant, timings: &[Timing]) {
         let whole = [Timing {
             groups: 0..groups.len(),
@@ -121,7 +121,14 @@ impl Recorder {
             seconds: start.elapsed().as_secs_f64(),
         }];
         let (run, offset) = (self.run, start.duration_since(self.epoch).as_secs_f64());
-        let spans = if timings.is_empty() { &whole } else { timings }.iter().filter_map(|timing| {
+        let is_sound = |timing: &Timing| {
+            let is_time = |seconds| (0.0..=MAX_SECONDS).contains(seconds);
+            let is_known = timing.groups.end <= groups.len() && !timing.groups.is_empty();
+            is_known && is_time(&timing.start) && is_time(&timing.seconds)
+        };
+        let is_timed = timings.iter().any(is_sound);
+        let timings = timings.iter().filter(|timing| is_sound(timing));
+        let spans = timings.chain(whole.iter().filter(|_| !is_timed)).filter_map(|timing| {
             let groups =
                 groups.get(timing.groups.clone()).filter(|groups| !groups.is_empty())?.to_vec();
             Some(Span { run, groups, start: offset + timing.start, seconds: timing.seconds })

@@ -2,7 +2,7 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
@@ -22,7 +22,8 @@ const POLL: Duration = Duration::from_millis(10);
 const GRACE: Duration = Duration::from_secs(2);
 
 pub struct Process {
-    child: Child,
+    /// `None` once it has been ended.
+    child: Option<Child>,
     socket: Socket,
     deadline: Duration,
     flag: SharedMemory,
@@ -48,8 +49,14 @@ impl Process {
             log_level: log::most_detailed(),
             flag: flag.path(),
         };
-        let mut process =
-            Self { child, socket, deadline: helper.deadline, flag, staging: None, end: None };
+        let mut process = Self {
+            child: Some(child),
+            socket,
+            deadline: helper.deadline,
+            flag,
+            staging: None,
+            end: None,
+        };
         let manifest = process.ask(&hello, Cancel::never())?;
         Ok((process, manifest))
     }
@@ -99,22 +106,38 @@ impl Process {
                 format!("its process did not answer within {:?}, and was ended", self.deadline)
             }
             Some(status) => format!("its process crashed ({status})"),
+            // The status is lost to a host that ignores SIGCHLD, or reaps all its children.
+            None if error.kind() != ErrorKind::Other => "its process crashed".to_owned(),
             None => format!("its process made no sense ({error}), and was ended"),
         }
     }
 
     /// The child's status if it ends within `patience`; else it is killed.
-    fn reap(&mut self, patience: Duration) -> Option<std::process::ExitStatus> {
-        let start = Instant::now();
-        while start.elapsed() < patience {
-            match self.child.try_wait() {
-                Ok(None) => std::thread::sleep(Duration::from_millis(1)),
-                status => return status.ok().flatten(),
-            }
+    fn reap(&mut self, patience: Duration) -> Option<ExitStatus> {
+        let mut child = self.child.take()?;
+        if let Some(status) = ended(&mut child, patience) {
+            return status.ok();
         }
-        // It may be past helping, but it cannot outlive this.
-        let _ = self.child.kill().and_then(|()| self.child.wait());
+        // One that is stuck inside a kernel driver outlives its killing, for as long as that likes.
+        if child.kill().is_ok() && ended(&mut child, GRACE).is_none() {
+            let _ = std::thread::Builder::new().spawn(move || child.wait());
+        }
         None
+    }
+
+    fn has_ended(&mut self) -> bool {
+        self.child.as_mut().is_none_or(|child| !matches!(child.try_wait(), Ok(None)))
+    }
+}
+
+/// How the child ended, if it does within `patience`.
+fn ended(child: &mut Child, patience: Duration) -> Option<io::Result<ExitStatus>> {
+    let start = Instant::now();
+    loop {
+        match child.try_wait().transpose() {
+            None if start.elapsed() < patience => std::thread::sleep(Duration::from_millis(1)),
+            status => return status,
+        }
     }
 }
 
@@ -142,13 +165,24 @@ impl Line<'_> {
         &mut self,
         mut attempt: impl FnMut(&mut Socket) -> io::Result<usize>,
     ) -> io::Result<usize> {
+        // One more attempt follows any bad news: the reply may have come while the host was stopped.
+        let mut bad_news: Option<ErrorKind> = None;
         loop {
             match attempt(&mut self.process.socket) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => self.pass_on_cancellation(),
+                // A host that is being profiled may be interrupted before any attempt times out.
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
                 outcome => return outcome,
             }
-            if self.start.elapsed() > self.process.deadline {
-                return Err(ErrorKind::TimedOut.into());
+            if let Some(kind) = bad_news {
+                return Err(kind.into());
+            }
+            self.pass_on_cancellation();
+            // A process that the plugin has forked keeps the socket open after the child's death.
+            if self.process.has_ended() {
+                bad_news = Some(ErrorKind::UnexpectedEof);
+            } else if self.start.elapsed() > self.process.deadline {
+                bad_news = Some(ErrorKind::TimedOut);
             }
         }
     }

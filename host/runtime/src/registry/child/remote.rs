@@ -80,6 +80,9 @@ impl Remote {
         let mut memory =
             SharedMemory::new(size.next_multiple_of(page_size())).map_err(Error::out_of_memory)?;
         let buffer = self.ask(Request::Share(device, memory.path()))?;
+        if buffer == BufferId::NONE {
+            return Err(Error::internal("it made a buffer with the handle 0"));
+        }
         memory.withdraw_path();
         let host_pointer = memory.start();
         lock(&self.sharing).buffers.insert((device, buffer), memory);

@@ -35,21 +35,26 @@ fn serve() -> io::Result<std::convert::Infallible> {
     let hello: Hello = protocol::receive(&mut socket)?;
     log::hold(hello.log_level);
     let opened = match hello.version == VERSION {
-        true => Local::open(Path::new(&hello.library)),
+        true => SharedMemory::open(&hello.flag)
+            .map_err(|error| format!("its helper cannot share the host's memory: {error}"))
+            .and_then(|flag| Ok((flag, Local::open(Path::new(&hello.library))?))),
         false => {
             Err(format!("its helper has opdock {VERSION}, and the host has {}", hello.version))
         }
     };
-    let flag = SharedMemory::open(&hello.flag)?;
-    let manifest = opened.as_ref().map(Backend::manifest).map_err(Error::internal);
+    let manifest = opened.as_ref().map(|(_, plugin)| plugin.manifest()).map_err(Error::internal);
     reply(&mut socket, manifest)?;
-    let plugin = opened.map_err(io::Error::other)?;
-    let mut server = Server { plugin, socket, staging: None, shared: HashMap::new() };
+    let (flag, plugin) = opened.map_err(io::Error::other)?;
+    let mut server =
+        Server { plugin, socket, staging: None, shared: HashMap::new(), open_devices: 0 };
     loop {
         let request = protocol::receive(&mut server.socket);
-        // The plugin is not unloaded: a parent that has died has left its devices open.
         if let Err(error) = request.and_then(|request| server.answer(request, Cancel(flag.word())))
         {
+            // A parent that has died has left its devices open, and they must not outlive the plugin.
+            if server.open_devices == 0 {
+                drop(server);
+            }
             leave(error);
         }
     }
@@ -64,19 +69,23 @@ struct Server {
     socket: Socket,
     staging: Option<SharedMemory>,
     shared: HashMap<(Handle, BufferId), SharedMemory>,
+    open_devices: usize,
 }
 
 impl Server {
     fn answer(&mut self, request: Request, cancel: Cancel) -> io::Result<()> {
         use Request::*;
-        let Self { plugin, socket, staging, shared } = self;
+        let Self { plugin, socket, staging, shared, open_devices } = self;
         let open = |path: &Path| SharedMemory::open(path).map_err(Error::out_of_memory);
         match request {
             Load(options) => reply(socket, plugin.load(&options)),
             ListDevices => reply(socket, plugin.list_devices()),
-            Open(index, options) => reply(socket, plugin.open(index, &options)),
+            Open(index, options) => {
+                reply(socket, plugin.open(index, &options).inspect(|_| *open_devices += 1))
+            }
             Close(device) => {
                 plugin.close(device);
+                *open_devices -= 1;
                 reply(socket, Ok(()))
             }
             Stage(path) => reply(socket, open(&path).map(|memory| *staging = Some(memory))),
