@@ -2,7 +2,7 @@
 
 use std::sync::RwLock;
 
-use opdock_models::{Message, Tokenizer};
+use opdock_models::Message;
 
 use crate::arguments::Text;
 use crate::error::{Error, Result, Status, guard};
@@ -17,15 +17,6 @@ impl Chat {
     pub fn messages(&self) -> Result<Vec<Message>> {
         Ok(unless_busy(self.0.try_read(), "chat")?.clone())
     }
-}
-
-/// How much of `prompt`, the tokens of `turns`, the next turn's prompt will start with. A template
-/// may write a past turn otherwise than the last.
-pub fn lasting(tokenizer: &Tokenizer, turns: &[Message], prompt: &[u32]) -> usize {
-    let Some(asked) = turns.last() else { return 0 };
-    let later = [turns, &[Message::new("assistant", "…"), asked.clone()]].concat();
-    let next = tokenizer.encode_chat(&later).unwrap_or_default();
-    prompt.iter().zip(next).take_while(|&(&now, next)| now == next).count()
 }
 
 #[unsafe(no_mangle)]

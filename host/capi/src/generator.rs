@@ -9,7 +9,7 @@ use opdock_models::{ContextOptions, Event, Message, Sampling, Stop, Tokenizer};
 use serde_json::{Value as Json, json};
 
 use crate::arguments::Text;
-use crate::chat::{Chat, lasting};
+use crate::chat::Chat;
 use crate::error::{Error, Result, Status, guard, invalid};
 use crate::handle::{Const, Mut, New, handle, unless_busy};
 use crate::info::NewInfo;
@@ -124,9 +124,7 @@ impl Generator {
             ControlFlow::Continue(())
         };
         inner.set_sampling(wishes.sampling);
-        if inner.context().is_recurrent() {
-            inner.expect_prefix(lasting(&self.tokenizer, turns, prompt));
-        }
+        inner.expect_another_turn(turns);
         let reply = self.workspace.enter(|_| Ok(inner.generate(prompt, max_tokens, report)?))?;
         if reply.stop == Stop::Interrupted && goes_on {
             return Err(opdock::Error::Cancelled.into());

@@ -26,10 +26,13 @@ fn it_runs_and_has_a_gradient() -> opdock::Result<()> {
     let squares = graph.sqr(z)?;
     let loss = graph.sum(squares)?;
     let dx = graph.gradients(loss, &[x])?[0];
-    let plan = registry.workspace(&on(&["cpu", "template"]))?.plan(&graph, [z, dx])?;
-    let [z, dx] = plan.compile()?.run([(x, &[1f32, 2.0, 3.0, 4.0]), (y, &[0.5f32; 4])])?;
-    assert_eq!(z.to_vec::<f32>()?, [3.5, 9.5, 6.5, 12.5]);
-    assert_eq!(dx.to_vec::<f32>()?, [21.0, 39.0, 57.0, 75.0]);
+    for (devices, takers) in [(&["cpu", "template"][..], 1), (&["cpu"], 0)] {
+        let plan = registry.workspace(&on(devices))?.plan(&graph, [z, dx])?;
+        assert_eq!(plan.nodes().iter().filter(|node| node.op == AXPY).count(), takers);
+        let [z, dx] = plan.compile()?.run([(x, &[1f32, 2.0, 3.0, 4.0]), (y, &[0.5f32; 4])])?;
+        assert_eq!(z.to_vec::<f32>()?, [3.5, 9.5, 6.5, 12.5]);
+        assert_eq!(dx.to_vec::<f32>()?, [21.0, 39.0, 57.0, 75.0]);
+    }
     Ok(())
 }
 
@@ -51,10 +54,8 @@ fn a_wrong_node_is_refused_with_its_cause() {
         let error = graph.named("n").node(op, inputs, &attrs).unwrap_err().to_string();
         assert!(error.contains("\"n\"") && error.contains(cause), "{error}");
     }
-    let z = graph.node(AXPY, &[x, x], &none().with("a", 1)).unwrap();
+    graph.node(AXPY, &[x, x], &none().with("a", 1)).unwrap();
     assert_eq!(graph.nodes()[0].attrs, none(), "a default is not sent");
-    let refusal = registry.workspace(&on(&["cpu"])).unwrap().plan(&graph, [z]).err().unwrap();
-    assert!(refusal.to_string().contains("cpu:0: no kernel"), "{refusal}");
     assert!(Graph::new().own_ops().is_empty());
 }
 
@@ -111,4 +112,45 @@ fn a_bad_declaration_skips_its_plugin() {
         let registry = Registry::builder().plugin(&plugin.library).build().unwrap();
         assert!(registry.broken()[0].reason.contains(reason), "{:?}", registry.broken());
     }
+}
+
+#[test]
+fn one_name_has_one_declaration() {
+    let first = CPlugin::new("mine", &[]);
+    let build = |edits: &[(&str, &str)]| {
+        let second = CPlugin::new(
+            "other",
+            &[&[("AXPY \"other.axpy\"", "AXPY \"mine.axpy\"")], edits].concat(),
+        );
+        Registry::builder().plugin(&first.library).plugin(&second.library).build().unwrap()
+    };
+    assert!(build(&[]).device("other").is_ok());
+    let registry = build(&[(".real = 1}", ".real = 2}")]);
+    assert!(registry.broken()[0].reason.contains("mine declares mine.axpy otherwise"));
+}
+
+#[test]
+fn diff_compares_it_with_its_decomposition() {
+    let diff = |edits: &[(&str, &str)]| {
+        let plugin = CPlugin::new("mine", edits);
+        let command = opdock("diff --device mine --against cpu").flag("--plugin", &plugin.library);
+        command.arg(plugin.folder.join("example.json")).run().stderr
+    };
+    assert!(!diff(&[]).contains("error"));
+    assert!(
+        diff(&[("a * x + y; }", "a * (x + y); }")]).contains("disagrees with cpu:0 at mine.axpy")
+    );
+}
+
+#[test]
+fn a_bad_example_is_its_own_plugins_fault_alone() {
+    let run = |example: &str, line: &str| {
+        let plugin = CPlugin::new("mine", &[("f32[7] f32[7]", example)]);
+        opdock(line).flag("--plugin", &plugin.library).run()
+    };
+    let own = "check --json --device mine --op mine.axpy";
+    assert_eq!(run("'f32[2, 7]' f32[2, 7]", own).json()["failed"], 0);
+    assert!(run("f32[7] f32[8]", own).stderr.contains("its example"));
+    assert_eq!(run("f32[7] f32[8]", "check --json --device cpu --case relu/1").json()["passed"], 1);
+    assert!(run("f32[7] f32[8]", "ops --device cpu").stdout.contains("mul_mat"));
 }

@@ -70,6 +70,7 @@ fn new_plugin_replaces_nothing_and_refuses_bad_names() {
     for name in ["Mine", "9lives", "a.b", "a\"b"] {
         new(name).fails_with(&["lower-case"]);
     }
+    new("cpu").fails_with(&["a part of opdock"]);
     new("other").flag("--sdk", parent.path()).fails_with(&["no Cargo.toml"]);
     assert_eq!(parent.path().read_dir().unwrap().count(), 1);
 }

@@ -41,6 +41,11 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
         name.starts_with(|c: char| c.is_ascii_lowercase()) && name.chars().all(allowed),
         "a plugin's name is a lower-case letter, then more of them, digits, - and _; {name:?} is not"
     );
+    let built_in = opdock::Registry::builder().search(false).build()?;
+    ensure!(
+        built_in.plugin(&name).is_err() && !name.replace('_', "-").starts_with("opdock-"),
+        "{name:?} would take the place of a part of opdock; choose another name"
+    );
     // Cargo writes - as _ in a library's name.
     let library =
         format!("lib{}.so", if args.c { name.to_string() } else { name.replace('-', "_") });

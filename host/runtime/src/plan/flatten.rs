@@ -18,6 +18,7 @@ pub fn flatten(graph: &Graph, outputs: &[Value]) -> Result<Program> {
             pass.program.inputs.push(Port { value, name: graph.name(value)?.to_owned(), tensor });
         }
     }
+    pass.program.own_ops = graph.own_ops().to_vec();
     pass.program.tasks.reserve(graph.nodes().len());
     pass.nodes()?;
     outputs.iter().try_for_each(|&value| pass.output(value))?;

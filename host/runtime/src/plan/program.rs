@@ -109,4 +109,5 @@ pub struct Program {
     pub idle: Vec<Idle>,
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
+    pub own_ops: Vec<crate::OwnOp>,
 }

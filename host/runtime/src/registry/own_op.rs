@@ -77,6 +77,13 @@ impl OwnOp {
         Ok(ops.iter().find(|op| op.schema().name == name))
     }
 
+    /// Whether the other has its name, but takes other nodes or means another thing by them.
+    pub(super) fn clashes_with(&self, other: &Self) -> bool {
+        let [ours, theirs] = [self, other].map(|op| &op.declared.info);
+        let signature = |info: &OpInfo| format!("{:?} {:?}", info.inputs, info.attrs);
+        ours.name == theirs.name && signature(ours) != signature(theirs)
+    }
+
     /// Its declaration.
     pub fn schema(&self) -> &'static Schema {
         self.declared.schema

@@ -59,7 +59,7 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
     if let Some(named) = registry.broken().iter().find(|file| global.plugin.contains(&file.path)) {
         anyhow::bail!("cannot check {}: it did not load", named.path.display());
     }
-    let cases = args.select(args.cases(&registry)?, &registry)?;
+    let cases = args.select(args.cases(&registry, global)?, &registry)?;
     if args.list {
         return report::list(&cases, global.json);
     }
@@ -97,13 +97,34 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
 }
 
 impl Args {
-    fn cases(&self, registry: &Registry) -> Result<Vec<Case>> {
+    fn cases(&self, registry: &Registry, global: &Global) -> Result<Vec<Case>> {
         /// Decoding, a short ragged batch, and a batch of several tiles.
         const STEPS: [usize; 3] = [1, 7, 128];
 
         let Some(flags) = &self.model else {
-            let own = cases::of_own_ops(&registry.own_ops(), self.seed)?;
-            return Ok(cases::all(self.seed, self.large).into_iter().chain(own).collect());
+            let mut all = cases::all(self.seed, self.large);
+            for op in registry.own_ops() {
+                let name = op.schema().name;
+                let declares = |device: &opdock::Device| {
+                    let ops =
+                        registry.plugin(device.plugin()).map_or(&[][..], |plugin| plugin.own_ops());
+                    ops.iter().any(|op| op.schema().name == name)
+                };
+                let is_asked = self.op.is_empty() || self.op.iter().any(|asked| asked == name);
+                match cases::of_own_ops(&[op], self.seed) {
+                    Ok(own) => all.extend(own),
+                    // A fault in one plugin's declaration is no reason not to check others.
+                    Err(error)
+                        if is_asked
+                            && !self.worker
+                            && global.devices(registry)?.iter().any(declares) =>
+                    {
+                        return Err(error.into());
+                    }
+                    Err(_) => {}
+                }
+            }
+            return Ok(all);
         };
         let model = flags.open()?;
         // Only the graphs are wanted, so any device will do to plan them.

@@ -91,7 +91,9 @@ impl<'a> Sides<'a> {
 
     pub fn walk(&self, step: &Step) -> Result<Walked> {
         let Step { graph, inputs, outputs } = *step;
-        let plan = |side: usize| self.wholes[side].plan(graph, outputs.iter().copied());
+        let mut unpinned = graph.clone();
+        unpinned.unpin();
+        let plan = |side: usize| self.wholes[side].plan(&unpinned, outputs.iter().copied());
         let plans = [plan(0)?, plan(1)?];
         let kernels = kernels(graph, &plans[0]);
         // The last kernel that reads each value; outputs and state are read after all of them.

@@ -47,7 +47,11 @@ pub fn nodes(registry: &Registry, schema: &Schema) -> Result<Vec<(DType, Operand
         return dtypes.iter().map(|&dtype| Ok((dtype, standard(schema, dtype)?))).collect();
     };
     // The first example, with another dtype for each input that has the first one's.
-    let Some(example) = own.examples()?.into_iter().next() else { return Ok(Vec::new()) };
+    let examples =
+        own.examples().inspect_err(|error| crate::output::note(format_args!("warning: {error}")));
+    let Some(example) = examples.unwrap_or_default().into_iter().next() else {
+        return Ok(Vec::new());
+    };
     let Some(first) = example.inputs.iter().flatten().next().map(|ty| ty.dtype) else {
         return Ok(vec![(DType::F32, example)]);
     };

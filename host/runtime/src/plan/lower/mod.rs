@@ -15,8 +15,8 @@ pub use sketch::Literals;
 use sketch::Sketch;
 
 use super::flatten::splice;
-use super::program::{Content, Storages};
-use crate::{Result, Value};
+use super::program::{Content, Program, Storages};
+use crate::{Graph, OwnOp, Result, Value};
 
 /// One way to rewrite a node.
 #[derive(Clone, Debug, PartialEq)]
@@ -66,6 +66,16 @@ pub fn apply(
             splice(&sketch.into_graph(), node, &results, storages).ok()
         }
     }
+}
+
+/// The standard nodes that a plugin gives for a node of its own op, if it is one.
+pub fn own_op(node: &Node, program: &mut Program) -> Option<Vec<Node>> {
+    let (op, mut graph) = (OwnOp::find(&program.own_ops, &node.op).ok()??, Graph::new());
+    graph.set_scope(&node.name);
+    let input = |x: &Option<Tensor>| x.as_ref().map(|x| graph.input("", x.dtype, x.shape.clone()));
+    let inputs = Vec::from_iter(node.inputs.iter().map(input));
+    let results = op.decompose(&mut graph, &inputs, &node.attrs).ok()??;
+    splice(&graph, node, &results, &mut program.storages).ok()
 }
 
 /// The copies or casts of these inputs, then the node reading their results.

@@ -5,7 +5,7 @@ use opdock_sdk::Node;
 
 use super::offers::Offers;
 use crate::error::invalid;
-use crate::plan::lower::Rule;
+use crate::plan::lower::{self, Rule};
 use crate::plan::program::{Program, Task};
 use crate::registry::full_id;
 use crate::workspace::Member;
@@ -42,11 +42,17 @@ pub fn legalise(
                 program.tasks.push(task);
                 continue;
             }
-            None => pin
-                .is_none()
-                .then(|| judge.spread(&task.node))
-                .flatten()
-                .ok_or_else(|| refusal(&task.node, kind, pin, offers, members))?,
+            None if pin.is_some() => return Err(refusal(&task.node, kind, pin, offers, members)),
+            None => match judge.spread(&task.node) {
+                Some(rule) => rule,
+                None => {
+                    let nodes = offers.may_lower.then(|| lower::own_op(&task.node, program));
+                    let refused = || refusal(&task.node, kind, pin, offers, members);
+                    let nodes = nodes.flatten().ok_or_else(refused)?;
+                    pending.extend(parts(&task, &Rule::Decompose, nodes).rev());
+                    continue;
+                }
+            },
         };
         let nodes =
             offers.apply(&rule, &task.node, &mut program.storages).expect("it has just been tried");

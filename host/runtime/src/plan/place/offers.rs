@@ -54,7 +54,7 @@ struct Kind {
 pub struct Offers<'a> {
     members: &'a [Member],
     /// Whether rules beyond making inputs dense may be used.
-    may_lower: bool,
+    pub may_lower: bool,
     kinds: Vec<Kind>,
     by_signature: FxHashMap<Vec<u8>, usize>,
     signature: Vec<u8>,
