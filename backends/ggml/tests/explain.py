@@ -31,6 +31,12 @@ class Failure:
     graph: str
 
 
+def distance(failure: Failure) -> float:
+    """How far the value that the error names is from the right one."""
+    values = re.search(r"is (\S+), not (\S+?)(;|$)", failure.error)
+    return abs(float(values[1]) - float(values[2])) if values else float("inf")
+
+
 def ties(failure: Failure) -> bool:
     """Random f32 values in a short row all differ, and have one right order."""
     distinct = re.match(r"t0 = f32\[(?:\d+, )*\d{1,3}\] in ", failure.graph)
@@ -50,6 +56,11 @@ def hidden_keys(failure: Failure) -> bool:
 def half_range(failure: Failure) -> bool:
     is_saturated = re.search(r" is -?65504\.0, not", failure.error)
     return failure.op in PRODUCTS and bool(is_saturated or OUTSIDE_F16.search(failure.graph))
+
+
+def long_sums(failure: Failure) -> bool:
+    is_long = re.search(r"t2 = f16\[\d+, \d{5,},", failure.graph)
+    return failure.op == "flash_attn" and bool(is_long) and distance(failure) < 1e-3
 
 
 def quantised_nan(failure: Failure) -> bool:
@@ -80,10 +91,7 @@ def subnormals(failure: Failure) -> bool:
 
 
 def near_zero(failure: Failure) -> bool:
-    values = re.search(r"is (\S+), not (\S+?)(;|$)", failure.error)
-    return bool(
-        failure.op in ("tanh", "elu") and values and abs(float(values[1]) - float(values[2])) < 1e-6
-    )
+    return failure.op in ("tanh", "elu") and distance(failure) < 1e-6
 
 
 DIFFERENCES: dict[str, Callable[[Failure], bool]] = {
@@ -92,6 +100,7 @@ DIFFERENCES: dict[str, Callable[[Failure], bool]] = {
     "NaN in quantised products": quantised_nan,
     "hidden keys": hidden_keys,
     "f16's range": half_range,
+    "long sums": long_sums,
     "rounding to blocks": rounding,
     "subnormals": subnormals,
     "near zero": near_zero,
