@@ -15,7 +15,8 @@ ENDLESS: list[Any] = [range(10**13), np.broadcast_to(np.int64(1), 10**13)]
 @pytest.mark.parametrize("items", ENDLESS, ids=["range", "broadcast"])
 def test_a_list_of_any_length_is_refused(items: Any, cpu: Workspace) -> None:
     graph, model = Graph(), Model(TINY, workspace=cpu)
-    for call in [Tensor.zeros, lambda x: graph.input("x", x), model.logits, model.generate]:
+    calls: list[Any] = [Tensor.zeros, lambda x: graph.input("x", x), model.logits, model.generate]
+    for call in calls:
         with pytest.raises(opdock.InvalidError, match="a list has 10000000000000 items"):
             call(items)
     with pytest.raises(opdock.InvalidError, match="the attribute `shape`"):

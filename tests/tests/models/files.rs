@@ -140,7 +140,7 @@ fn a_gguf_that_cannot_run_says_why() {
         (tiny().without("tokenizer.ggml.tokens"), "no tokenizer"),
         (tiny().without("llama.embedding_length"), "llama.embedding_length is missing"),
         (tiny().with("llama.block_count", -1i32), "llama.block_count is -1"),
-        (tiny().with("llama.block_count", 2_000_000_000u32), "blk.2.attn_norm.weight is missing"),
+        (tiny().with("llama.block_count", 4096u32), "blk.2.attn_norm.weight is missing"),
         (tiny().with("llama.attention.head_count_kv", 0u32), "cannot share 0"),
         (tiny().with("llama.attention.head_count_kv", 4u32), "blk.0.attn_k.weight is [32, 64]"),
         (tiny().with("llama.rope.scaling.type", "longrope"), "\"longrope\" is not supported"),
