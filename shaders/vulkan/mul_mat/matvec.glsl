@@ -9,12 +9,12 @@
 // second matrix, an addend, a rotation of adjacent pairs, and a store to rows that ids choose. So a
 // layer of a language model needs only four of these, and each barrier saved is microseconds.
 //
-// The including shader gives the type `Piece`, PIECE_LEN, ROWS_ARE_NEIGHBOURS, `fetch_piece`,
-// `stage_chunk` and `add_piece`; it includes matvec_input.glsl before them, and this after.
+// The including shader gives the type `Piece`, PIECE_LEN, ROWS_ARE_NEIGHBOURS, FETCHES_AHEAD,
+// `fetch_piece`, `stage_chunk` and `add_piece`; it includes matvec_input.glsl before them, and this after.
 #include "mul_mat/glu.glsl"
 #include "rope.glsl"
 
-const uint SLICES = THREADS / ROWS;
+const uint SLICES = THREADS / ROWS, FETCHED = MATRICES * UNROLL;
 
 shared float partial_sums[MATRICES * COLUMNS * THREADS];
 // A column's squares are summed within each subgroup, or the part of one, that staged it.
@@ -76,6 +76,15 @@ void finish_result(Finish finish, uint column, uint row) {
     store_float(out_type(), finish.target, value + finish.addend);
 }
 
+// Starts to load the thread's pieces of a row, for the round that begins with piece `first`.
+void fetch_round(out Piece fetched[FETCHED], uint row, uint first, uint slice) {
+    [[unroll]] for (uint i = 0; i < FETCHED; i++) {
+        uint64_t w = i % MATRICES == 0 ? p.w : p.w_up;
+        Row weights = row_of(W_TYPE, W_ACCESS, w, p.w_pitch, row, p.k, element_size(W_TYPE));
+        fetched[i] = fetch_piece(weights, min(first + i / MATRICES * SLICES + slice, ceil_div(p.k, PIECE_LEN) - 1));
+    }
+}
+
 void main() {
     uint thread = thread_id();
     uint own_row = ROWS_ARE_NEIGHBOURS ? thread % ROWS : thread / SLICES;
@@ -101,20 +110,25 @@ void main() {
     uint own_column = thread / STAGERS;
     Row values = dense_row(FORM(X_TYPE, X_ACCESS, x_form()), x + min(own_column, column_count() - 1) * uint64_t(p.x_pitch), p.k);
     float squares = 0;
+#define row_at(first_row) (matrix * p.m + min(first_row + own_row, p.m - 1))
+    Piece ahead[FETCHED];
+    if (FETCHES_AHEAD) fetch_round(ahead, row_at(group * tile_count() * ROWS), 0, slice);
     [[dont_unroll]] for (uint tile = 0; tile < tile_count(); tile++) {
         uint first_row = (group * tile_count() + tile) * ROWS;
         if (first_row >= p.m) break;
-        uint row = matrix * p.m + min(first_row + own_row, p.m - 1);
         float sums[MATRICES * COLUMNS];
         [[unroll]] for (uint i = 0; i < MATRICES * COLUMNS; i++) sums[i] = 0;
         Finish finish;
 
         [[dont_unroll]] for (uint first = 0; first < pieces; first += SLICES * UNROLL) {
-            Piece fetched[MATRICES * UNROLL];
-            [[unroll]] for (uint i = 0; i < MATRICES * UNROLL; i++) {
-                uint64_t w = i % MATRICES == 0 ? p.w : p.w_up;
-                Row weights = row_of(W_TYPE, W_ACCESS, w, p.w_pitch, row, p.k, element_size(W_TYPE));
-                fetched[i] = fetch_piece(weights, min(first + i / MATRICES * SLICES + slice, pieces - 1));
+            Piece fetched[FETCHED];
+            if (FETCHES_AHEAD) {
+                [[unroll]] for (uint i = 0; i < FETCHED; i++) fetched[i] = ahead[i];
+                uint next = first + SLICES * UNROLL;
+                bool turns = next >= pieces && tile + 1 < tile_count();
+                fetch_round(ahead, turns ? row_at(first_row + ROWS) : row_at(first_row), turns ? 0 : next, slice);
+            } else {
+                fetch_round(fetched, row_at(first_row), first, slice);
             }
             if (first == 0) finish = prepare_finish(batch, matrix, result / ROWS, first_row + result % ROWS);
             if (first % CHUNK == 0 && (tile == 0 || pieces > CHUNK)) {
@@ -122,7 +136,7 @@ void main() {
                 stage_chunk(values, own_column, first, min(CHUNK, pieces - first), squares);
                 barrier();
             }
-            [[unroll]] for (uint i = 0; i < MATRICES * UNROLL; i++) {
+            [[unroll]] for (uint i = 0; i < FETCHED; i++) {
                 uint piece = first + i / MATRICES * SLICES + slice;
                 if (piece >= pieces) continue;
                 [[unroll]] for (uint column = 0; column < COLUMNS; column++) {

@@ -6,6 +6,7 @@
 #define Piece Eight
 const uint PIECE_LEN = 8;
 const bool ROWS_ARE_NEIGHBOURS = W_ACCESS == PACKED;
+const bool FETCHES_AHEAD = false;
 
 // [column][low or high four][piece], so that neighbouring pieces are in different banks.
 shared vec4 staged[COLUMNS * 2 * CHUNK];

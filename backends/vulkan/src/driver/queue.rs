@@ -4,7 +4,8 @@
 //! buffers in turn, so that the host fills one while the device empties the other.
 
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::slice;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use opdock_sdk::{Error, Result};
 
@@ -52,6 +53,49 @@ fn check_range(buffer: &Buffer, offset: usize, len: usize) -> Result<()> {
         return Err(Error::invalid(message));
     }
     Ok(())
+}
+
+/// Copies `out` from `source` once `wait` has returned. One thread copies far less than the bus
+/// carries, and others take long to wake, so for a long copy they are woken before the wait.
+///
+/// # Safety
+/// `source` has that many bytes, which are at rest if `wait` succeeds.
+unsafe fn copy_after(
+    wait: impl FnOnce() -> Result<()>,
+    source: NonNull<u8>,
+    out: &mut [u8],
+) -> Result<()> {
+    const SHORT_BYTES: usize = 1 << 20;
+    const PIECE: usize = 64 << 10;
+    const MOST_HELPERS: usize = 15;
+    let (len, arrived) = (out.len(), OnceLock::<&[u8]>::new());
+    // SAFETY: the caller vouches for the bytes.
+    let arrive = || wait().map(|()| unsafe { slice::from_raw_parts(source.as_ptr(), len) });
+    if len <= SHORT_BYTES {
+        return arrive().map(|bytes| out.copy_from_slice(bytes));
+    }
+    let pieces = Mutex::new(out.chunks_mut(PIECE).enumerate());
+    let drain = || {
+        let bytes = loop {
+            match arrived.get() {
+                Some(bytes) => break bytes,
+                None => std::thread::yield_now(),
+            }
+        };
+        while let Some((index, piece)) = pieces.lock().ok().and_then(|mut pieces| pieces.next()) {
+            let Some(bytes) = bytes.get(index * PIECE..index * PIECE + piece.len()) else { return };
+            piece.copy_from_slice(bytes);
+        }
+    };
+    rayon::in_place_scope(|scope| {
+        for _ in 0..MOST_HELPERS.min(rayon::current_num_threads() - 1) {
+            scope.spawn(|_| drain());
+        }
+        let outcome = arrive();
+        arrived.get_or_init(|| outcome.as_ref().map_or(&[], |bytes| bytes));
+        drain();
+        outcome.map(drop)
+    })
 }
 
 impl Queue {
@@ -126,6 +170,8 @@ impl Queue {
             unsafe { mapping.as_ptr().add(offset).copy_to(bytes.as_mut_ptr(), bytes.len()) };
             return Ok(());
         }
+        // The helpers of a copy should not spin through earlier work.
+        self.gpu.wait_idle()?;
         let Lane { commands, staging } = &mut self.lanes[0];
         let (staging, mapping) = Lane::staging(staging, &self.gpu)?;
         for (piece, at) in bytes.chunks_mut(STAGING_BYTES).zip((offset..).step_by(STAGING_BYTES)) {
@@ -133,8 +179,7 @@ impl Queue {
             // SAFETY: the copy stays inside both buffers, and has finished when the host reads.
             unsafe {
                 commands.submit()?;
-                commands.wait()?;
-                mapping.as_ptr().copy_to_nonoverlapping(piece.as_mut_ptr(), piece.len());
+                copy_after(|| commands.wait(), mapping, piece)?;
             }
         }
         Ok(())

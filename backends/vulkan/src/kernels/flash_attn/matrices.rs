@@ -12,6 +12,7 @@ use crate::kernels::operand::{F16_VECTORS, Operand, stride};
 
 const LONGEST_HEAD: usize = 256;
 const SUBGROUPS: usize = 4;
+const FEW_TOKENS: usize = 16;
 
 /// A shader, and the sizes that block.glsl and coopmat.comp name.
 pub(super) struct Tier {
@@ -55,7 +56,10 @@ impl Tier {
             Self::of_subgroups(lens, caps)?
         };
         // A block takes all its keys alone, so a few blocks over a long cache do better split.
-        let is_better_split = keys > SHORT_CACHE && attention.blocks(tier.rows) * 8 < caps.cores;
+        // So do a few tokens with ranges: they are of as many sequences, and share no keys.
+        let is_decoding = attention.ranges.is_some() && queries <= FEW_TOKENS * attention.ratio;
+        let is_better_split =
+            (keys > SHORT_CACHE || is_decoding) && attention.blocks(tier.rows) * 8 < caps.cores;
         (!is_better_split && (keys <= MAX_SPLIT_KEYS || !caps.software)).then_some(tier)
     }
 

@@ -48,7 +48,7 @@ impl Tiling {
             return tiling;
         }
         // Over a short cache, latency matters more than reading each key once.
-        if attention.keys <= SHORT_CACHE && attention.blocks(1) <= caps.cores {
+        if attention.keys <= SHORT_CACHE && attention.blocks(1) <= 2 * caps.cores {
             tiling.rows = 1;
         }
         if attention.blocks(tiling.rows) < caps.cores {

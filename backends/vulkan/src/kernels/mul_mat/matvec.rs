@@ -142,6 +142,27 @@ impl Tiling {
         let tiles = (tile_count * threads).div_ceil(caps.cores * RESIDENT_THREADS).min(max_tiles);
         Self { threads, rows, unroll, chunk, tiles }
     }
+
+    /// For several columns of rounded x. Staging them is much of the work, so a core gets few
+    /// workgroups, with as many rows as that takes.
+    fn tall(product: &Product, all_rows: usize, columns: usize, caps: &Caps) -> Option<Self> {
+        let matrices = 1 + usize::from(product.epilogue.glu.is_some());
+        let pieces = product.k().div_ceil(INTEGER.piece_len);
+        let threads = caps.max_threads.min(512);
+        let groups = caps.cores * 512 / threads;
+        // Each result needs a thread to finish it.
+        let rows = all_rows.div_ceil(groups).next_power_of_two();
+        let rows = rows.clamp(INTEGER.rows, threads / MAX_COLUMNS);
+        let fits = |chunk: &usize| {
+            columns * (chunk * INTEGER.staged_bytes + 4 * matrices * threads + threads / 4)
+                <= caps.shared_bytes
+        };
+        let chunks = std::iter::successors(Some(threads / rows), |chunk| Some(2 * chunk));
+        let chunk =
+            chunks.take_while(|chunk| *chunk < 2 * pieces.max(128) && fits(chunk)).last()?;
+        let tiles = all_rows.div_ceil(rows * groups).min(INTEGER.max_tiles);
+        Some(Self { threads, rows, unroll: 1, chunk, tiles })
+    }
 }
 
 /// A dispatch for each product. They run side by side.
@@ -185,8 +206,10 @@ fn dispatch(
     let rounds_x = w.tensor.dtype.is_block() && caps.integer_dot && !product.precise;
     let arithmetic = if rounds_x { &INTEGER } else { &FLOAT };
     let room = columns.next_power_of_two();
+    let is_tall = rounds_x && columns > 1 && w.access == Access::Packed;
+    let tall = is_tall.then(|| Tiling::tall(product, all_rows, room, caps)).flatten();
     let Tiling { threads, rows, unroll, chunk, tiles } =
-        Tiling::new(arithmetic, product, all_rows, room, caps);
+        tall.unwrap_or_else(|| Tiling::new(arithmetic, product, all_rows, room, caps));
     let ids = experts.or(scatter.map(|(_, ids)| ids));
     let (id_pitch, id_limit) = match scatter {
         Some((_, ids)) => (stride(ids, 0), out.rows()),
