@@ -1,4 +1,4 @@
-// Each row's share of the cross-entropy or, where it GIVES_GRADIENT, the gradient of its logits, which
+// Each row's share of the cross-entropy, or the gradient of its logits, or both. The logits
 // have dtype X. A block takes a row. One pass finds both its top and the sum of its exponentials.
 #include "common.cuh"
 
@@ -21,7 +21,7 @@ DEVICE float relative(float x, float top) { return expf(x - (top == -INF ? 0 : t
 DEVICE void run(const Params& p) {
     await_inputs(p);
     // What labels.cu wrote.
-    const uint2 target = ((const uint2*)p.targets)[blockIdx.x];
+    const uint2 target = ((const uint2*)(GIVES_GRADIENT ? p.grad_targets : p.loss_targets))[blockIdx.x];
     const u32 label = target.x, rounds = (p.classes + 8 * blockDim.x - 1) / (8 * blockDim.x);
     const bool counts = label < p.classes;
     float own_top = -INF, total = 0, values[2][8];
@@ -34,11 +34,11 @@ DEVICE void run(const Params& p) {
     }
     const float top = across_block(own_top, -INF, Greatest()), share = __uint_as_float(target.y);
     total = across_block(total * relative(own_top, top), 0.0f, Sum());
-    if (!GIVES_GRADIENT) {
-        if (threadIdx.x != 0) return;
-        ((float*)p.out)[blockIdx.x] = counts ? share * (logf(total) + (top - p.logits.get(blockIdx.x, label))) : 0;
-        return;
+    if (GIVES_LOSS && threadIdx.x == 0) {
+        const float weight = ((const float2*)p.loss_targets)[blockIdx.x].y;
+        ((float*)p.losses)[blockIdx.x] = counts ? weight * (logf(total) + (top - p.logits.get(blockIdx.x, label))) : 0;
     }
+    if (!GIVES_GRADIENT) return;
     // Backwards, since the row's end is the likeliest to be in the cache still.
     float* out = (float*)p.out + (u64)blockIdx.x * p.classes;
     const float per_total = 1 / total;

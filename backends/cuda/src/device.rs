@@ -174,7 +174,7 @@ impl PackWeights for CudaDevice {
                 stream.launch(
                     function,
                     launch.grid,
-                    &launch.argument(Header::default(), base),
+                    &launch.argument(Header::default(), base, |_| false)?,
                     false,
                 )
             }?;

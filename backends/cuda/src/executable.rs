@@ -11,7 +11,7 @@ use crate::driver::context::Function;
 use crate::driver::memory::Buffer;
 use crate::driver::stream::{Graph, Grid, Stream};
 use crate::launch::{Header, Kernel, Launch, Memory};
-use crate::schedule::{Footprint, Order, orders};
+use crate::schedule::{Footprint, Order, is_settled, orders};
 
 /// The most operations, for each of the device's cores, between two polls for cancellation. A slow
 /// core does them in half a second.
@@ -65,11 +65,14 @@ pub struct Executable {
 
 fn counter_bytes(launch: &Launch) -> usize {
     let spans = launch.fields.accesses.iter().map(|access| &access.span);
-    spans.filter(|span| span.memory == Memory::Counters).map(|span| span.bytes.end).sum()
+    let own = spans.filter(|span| span.memory == Memory::Counters);
+    own.map(|span| span.bytes.end).max().unwrap_or(0)
 }
 
-fn footprint(launch: &Launch, base: impl Fn(Memory) -> u64) -> Footprint {
-    let mut footprint = Footprint::default();
+fn footprint(launch: &Launch, base: impl Fn(Memory) -> u64, caps: &Caps) -> Footprint {
+    let blocks: usize = launch.grid.blocks.iter().product();
+    let is_small = blocks * 8 <= caps.cores && launch.grid.shared_bytes == 0;
+    let mut footprint = Footprint { is_small, ..Footprint::default() };
     for access in &launch.fields.accesses {
         let (base, bytes) = (base(access.span.memory), &access.span.bytes);
         let list = if access.writes { &mut footprint.writes } else { &mut footprint.reads };
@@ -132,9 +135,11 @@ impl Executable {
                 Memory::Counters => address(counters.as_ref()) + counters_at,
             }
         };
-        let footprint = |index: usize| footprint(launches[index].0, |memory| base(index, memory));
+        let footprint =
+            |index: usize| footprint(launches[index].0, |memory| base(index, memory), caps);
+        let footprints = Vec::from_iter((0..launches.len()).map(footprint));
         let orders = match caps.overlap {
-            true => orders(&Vec::from_iter((0..launches.len()).map(footprint))),
+            true => orders(&footprints),
             false => vec![Order::Leads; launches.len()],
         };
 
@@ -147,7 +152,8 @@ impl Executable {
             };
             culprits.extend(launch.blamed.iter().cloned());
             culprits.push(kernels[group].0.nodes[0].to_string());
-            let argument = launch.argument(header, |memory| base(index, memory));
+            let is_settled = |bytes| is_settled(&footprints[..index], &orders, bytes);
+            let argument = launch.argument(header, |memory| base(index, memory), is_settled)?;
             bound.push(Bound { function, grid: launch.grid, argument, group });
         }
         error_word.take();

@@ -33,7 +33,7 @@ const PATTERNS: &[Pattern] = &[
     Pattern { candidates: rope::candidates, select: |nodes, _, caps| rope::select(nodes, caps) },
     Pattern {
         candidates: rows::gained_candidates,
-        select: |nodes, _, caps| rows::gained(nodes, caps),
+        select: |nodes, needed, caps| rows::gained(nodes, needed & 1 == 1, caps),
     },
     Pattern {
         candidates: Routing::candidates,
@@ -42,6 +42,10 @@ const PATTERNS: &[Pattern] = &[
     Pattern {
         candidates: rows::residual_candidates,
         select: |nodes, _, caps| rows::with_residual(nodes, caps),
+    },
+    Pattern {
+        candidates: training::loss_candidates,
+        select: |nodes, _, caps| training::loss_with_gradient(nodes, caps),
     },
     Pattern { candidates: formula::candidates, select: formula::select },
 ];

@@ -8,9 +8,10 @@ use std::fmt::{Display, Write};
 use std::ops::Range;
 
 pub use opdock_sdk::require;
-use opdock_sdk::{BufferId, DType, Node, Refusal, Role, Tensor};
+use opdock_sdk::{BufferId, DType, Node, Refusal, Result, Role, Tensor};
 
 use crate::compiler::Program;
+use crate::driver::boxes::{Boxes, MAP_BYTES};
 use crate::driver::stream::Grid;
 use crate::{ALIGNMENT, pack};
 
@@ -75,7 +76,7 @@ pub enum Memory {
     },
     /// The kernel's scratch.
     Scratch,
-    /// Words that are one launch's own. They are zero at first, and it must leave them so.
+    /// Words that are one launch's own. They are zero at first, and it must leave a counter so.
     Counters,
 }
 
@@ -122,6 +123,12 @@ impl View {
             ..self
         }
     }
+
+    /// Whether its start, and its strides but that along a row, are multiples of `bytes`.
+    pub fn is_aligned(&self, bytes: usize) -> bool {
+        let start = self.contents.as_ref().map_or(0, |(span, _)| span.bytes.start);
+        [start, self.strides[0], self.strides[1]].iter().all(|place| place.is_multiple_of(bytes))
+    }
 }
 
 impl From<&Tensor> for View {
@@ -148,6 +155,16 @@ pub struct Access {
     pub writes: bool,
     /// Where in [`Fields::bytes`] the address goes.
     pub at: usize,
+    form: Form,
+}
+
+/// What a parameter makes of its address.
+#[derive(Clone, Copy)]
+enum Form {
+    Plain,
+    /// A [`View`] that is settled unless a kernel that may still be running writes it.
+    Early,
+    Map(Boxes),
 }
 
 /// A C struct: its declaration and its value.
@@ -176,7 +193,8 @@ impl Fields {
 
     fn append_address(&mut self, span: Option<Span>, writes: bool) {
         self.append([0; 8]);
-        self.accesses.extend(span.map(|span| Access { span, writes, at: self.bytes.len() - 8 }));
+        let at = self.bytes.len() - 8;
+        self.accesses.extend(span.map(|span| Access { span, writes, at, form: Form::Plain }));
     }
 
     fn append_view(&mut self, View { contents, settled, strides }: View, writes: bool) {
@@ -268,6 +286,15 @@ pub trait Params: Sized {
         self.declare(format_args!("View {name}"), |fields| fields.append_view(view.into(), false))
     }
 
+    /// A view that the source reads before `await_inputs` wherever the schedule allows it.
+    fn early_view(self, name: &str, view: impl Into<View>) -> Self {
+        self.declare(format_args!("View {name}"), |fields| {
+            let known = fields.accesses.len();
+            fields.append_view(view.into(), false);
+            fields.accesses[known..].iter_mut().for_each(|access| access.form = Form::Early);
+        })
+    }
+
     fn written_view(self, name: &str, view: impl Into<View>) -> Self {
         self.declare(format_args!("View {name}"), |fields| fields.append_view(view.into(), true))
     }
@@ -349,6 +376,16 @@ impl Launch {
         self
     }
 
+    /// The tensor map of a matrix that the source only reads.
+    pub fn boxes(self, name: &str, matrix: &Tensor, boxes: Boxes) -> Self {
+        self.declare(format_args!("alignas({MAP_BYTES}) char {name}[{MAP_BYTES}]"), |fields| {
+            let at = (HEADER_BYTES + fields.bytes.len()).next_multiple_of(MAP_BYTES) - HEADER_BYTES;
+            fields.bytes.resize(at + MAP_BYTES, 0);
+            let (span, form) = (matrix.into(), Form::Map(boxes));
+            fields.accesses.push(Access { span, writes: false, at, form });
+        })
+    }
+
     /// Defines a macro. Each new combination costs a compilation.
     pub fn constant(mut self, name: &str, value: impl Display) -> Self {
         let _ = writeln!(self.program.defines, "#define {name} {value}");
@@ -381,19 +418,41 @@ impl Launch {
         Program { defines, ..self.program }
     }
 
-    /// The `Params` of common.cuh. `base` gives the address that a span counts from.
-    pub fn argument(&self, header: Header, base: impl Fn(Memory) -> u64) -> Vec<u8> {
+    /// The `Params` of common.cuh. `base` gives the address that a span counts from, and `is_settled`
+    /// says whether all writes to some addresses have ended when the launch starts.
+    pub fn argument(
+        &self,
+        header: Header,
+        base: impl Fn(Memory) -> u64,
+        is_settled: impl Fn(Range<u64>) -> bool,
+    ) -> Result<Vec<u8>> {
+        /// Where `settled` lies in a `View`.
+        const SETTLED_AT: usize = 12;
         let mut fields = self.fields.bytes.clone();
-        for Access { span, at, .. } in &self.fields.accesses {
-            let address = base(span.memory) + span.bytes.start as u64;
-            fields[*at..][..8].copy_from_slice(&address.to_le_bytes());
+        for Access { span, at, form, .. } in &self.fields.accesses {
+            let (address, field) =
+                (base(span.memory) + span.bytes.start as u64, &mut fields[*at..]);
+            field[..8].copy_from_slice(&address.to_le_bytes());
+            match form {
+                Form::Plain => {}
+                Form::Early => {
+                    field[SETTLED_AT] |=
+                        u8::from(is_settled(address..address + span.bytes.len() as u64));
+                }
+                Form::Map(boxes) => {
+                    field.iter_mut().zip(boxes.map(address)?).for_each(|(to, byte)| *to = byte);
+                }
+            }
         }
-        fields.resize(fields.len().next_multiple_of(8), 0);
+        // C pads a struct to the alignment of its fields.
+        fields.resize((HEADER_BYTES + fields.len()).next_multiple_of(MAP_BYTES) - HEADER_BYTES, 0);
         let Header { error_word, culprit, order } = header;
-        [&error_word.to_le_bytes()[..], &culprit.to_le_bytes(), &order.to_le_bytes(), &fields]
-            .concat()
+        Ok([&error_word.to_le_bytes()[..], &culprit.to_le_bytes(), &order.to_le_bytes(), &fields]
+            .concat())
     }
 }
+
+const HEADER_BYTES: usize = size_of::<Header>();
 
 /// The parameters that every source starts with.
 #[derive(Clone, Copy, Default)]

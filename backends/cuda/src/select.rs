@@ -77,10 +77,10 @@ pub fn select(node: &Node, caps: &Caps) -> Selection {
             dense_sums().or_else(|_| training::repeat_back(grad, out, caps))
         }
         Op::CrossEntropyLoss { logits, labels } => {
-            training::cross_entropy(None, logits, labels, out, caps)
+            training::cross_entropy([logits, labels], Some(out), None, caps)
         }
         Op::CrossEntropyLossBack { grad, logits, labels } => {
-            training::cross_entropy(Some(grad), logits, labels, out, caps)
+            training::cross_entropy([logits, labels], None, Some([grad, out]), caps)
         }
         Op::OptStepSgd { .. } | Op::OptStepAdamw { .. } => training::update(node),
         _ => Err(Refusal::NoKernel),

@@ -69,7 +69,7 @@ DEVICE void store_eight(u32 dtype, char* at, const float (&v)[8]) {
 struct View {
     char* start;
     u32 dtype;
-    // No kernel writes it, so it may be read before `await_inputs`.
+    // No kernel that may still be running writes it, so it may be read before `await_inputs`.
     u32 settled;
     u64 strides[4];
 
@@ -88,7 +88,7 @@ template <class... Views> DEVICE bool is_settled(const Views&... views) {
 }
 
 // How a kernel overlaps with its neighbours; see backends/cuda/src/schedule.rs.
-enum : u32 { LEADS, FOLLOWS };
+enum : u32 { LEADS, FOLLOWS, PASSES };
 
 struct Params {
     // Where a bad index is reported, and the number of the first node that this kernel may blame.
@@ -100,13 +100,13 @@ struct Params {
 
 DEVICE void report_bad_index(const Params& p, u32 node = 0) { *p.error = p.culprit + node; }
 
-DEVICE void await_inputs(const Params& p) {
-    if (p.order == LEADS) {
+// A kernel that `holds_next` calls `let_next_kernel_start` itself, later.
+DEVICE void await_inputs(const Params& p, bool holds_next = false) {
+    if (p.order != FOLLOWS) {
         await_previous_kernel();
-        let_next_kernel_start();
+        if (!holds_next) let_next_kernel_start();
     } else {
-        // The fence drops what this core has cached, as waiting does.
-        asm volatile("fence.acq_rel.gpu;" ::: "memory");
+        drop_cached_lines();
     }
 }
 
@@ -117,7 +117,7 @@ DEVICE void run(const Params& p);
 #endif
 
 extern "C" __global__ void __launch_bounds__(BOUNDS) KERNEL(const __grid_constant__ Params p) {
-    if (p.order == FOLLOWS) let_next_kernel_start();
+    if (p.order != LEADS) let_next_kernel_start();
     run(p);
     // The next kernel waits for this one alone, so this one may not end before its predecessor.
     if (p.order == FOLLOWS && blockIdx.x == 0 && threadIdx.x == 0) await_previous_kernel();

@@ -174,26 +174,23 @@ template <u32 D> struct TileReader {
         }
     }
 
-    // Operand j of the step is pairs[4j] to pairs[4j + 3]. `step` must be a constant.
+    // A pair of a block format, from the planes of its step. `step` and `pair` must be constants.
+    DEVICE u32 decode(const u32* low, const u32* high, int step, int pair) const {
+        const int group = (64 * step + pair / 4 * 16) / F::GROUP;
+        const u32 level = levels(low, high, pair), scale = twice(scales(pair % 2, group / 2, false), group % 2);
+        if constexpr (has_offset(D)) return fma_pairs<false>(level, scale, twice(scales(pair % 2, group / 2, true), group % 2));
+        else if constexpr (F::BRAIN) return fma_pairs<true>(level, scale, 0);
+        else return mul_pairs(level, scale);
+    }
+
+    // Operand j of the step is pairs[4j] to pairs[4j + 3].
     DEVICE void read(int step, u32 (&pairs)[16]) const {
         if constexpr (is_float(D)) {
             load_planes(tile, step, pairs, nullptr);
         } else {
             u32 low[F::LOW], high[2];
             load_planes(tile, step, low, high);
-            UNROLL for (int pair = 0; pair < 16; pair++) {
-                int group = (64 * step + pair / 4 * 16) / F::GROUP;
-                u32 level = levels(low, high, pair);
-                u32 scale = twice(scales(pair % 2, group / 2, false), group % 2);
-                if constexpr (has_offset(D)) {
-                    u32 offset = twice(scales(pair % 2, group / 2, true), group % 2);
-                    pairs[pair] = fma_pairs<false>(level, scale, offset);
-                } else if constexpr (F::BRAIN) {
-                    pairs[pair] = fma_pairs<true>(level, scale, 0);
-                } else {
-                    pairs[pair] = mul_pairs(level, scale);
-                }
-            }
+            UNROLL for (int pair = 0; pair < 16; pair++) pairs[pair] = decode(low, high, step, pair);
         }
     }
 };

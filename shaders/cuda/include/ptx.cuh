@@ -181,3 +181,13 @@ DEVICE void await_previous_kernel() {
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+// Later loads miss this core's cache, as they do after `await_previous_kernel`. Older compilers have
+// only the fence that also waits for a round trip to memory.
+DEVICE void drop_cached_lines() {
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 13
+    asm volatile("fence.acquire.gpu;" ::: "memory");
+#else
+    asm volatile("fence.acq_rel.gpu;" ::: "memory");
+#endif
+}

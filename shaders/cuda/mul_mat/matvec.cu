@@ -62,30 +62,32 @@ template <u32 D, class Part> DEVICE void multiply(const Params& p, const Part& p
     const u32 tiles = part.glu ? 2 * matrix_tiles : matrix_tiles, share = (tiles + warps - 1) / warps;
     const u32 begin = min(warp * share, tiles), end = min(begin + share, tiles);
 
-    const bool starts_early = !p.experts.present() && part.w.settled && is_settled(p.gain);
-    if (!starts_early) await_inputs(p);
     u32 token = 0, choice = 0, expert = 0;
-    if (p.experts.present()) {
-        token = blockIdx.y / p.used, choice = blockIdx.y % p.used;
-        u64 id = p.experts.integer(token, choice);
-        if (id >= p.expert_count) return report_bad_index(p);
-        expert = id;
-    }
-    const u64 offset = ((u64)expert * ((part.m + 15) / 16) + first_band) * band_tiles * F::BYTES;
-    auto source = [&](u32 tile) {
-        return tile < matrix_tiles ? part.w.start + offset + (u64)tile * F::BYTES
-                                   : part.up + offset + (u64)(tile - matrix_tiles) * F::BYTES;
-    };
+    if (p.experts.present()) token = blockIdx.y / p.used, choice = blockIdx.y % p.used;
     // Tiles are fetched in order, so the lane's part of the next one is mostly a step further on.
-    const char* next = source(begin) + 16 * lane;
+    const char *next, *up;
     const u32 own_ring = shared_address(ring) + 16 * lane;
     auto fetch = [&](u32 tile, u32 stage) {
-        if (tile == matrix_tiles) next = part.up + offset + 16 * lane;
+        if (tile == matrix_tiles) next = up;
         if (tile < end) fetch_tile<D>(own_ring + stage * F::BYTES, next);
         next += F::BYTES;
         commit_copies();
     };
-    _Pragma("unroll 1") for (u32 stage = 0; stage < STAGES; stage++) fetch(begin + stage, stage);
+    // A bad id fails the run, and the block goes on with the first expert.
+    auto fill_ring = [&] {
+        if (p.experts.present()) {
+            const u64 id = p.experts.integer(token, choice);
+            if (id >= p.expert_count) report_bad_index(p);
+            else expert = id;
+        }
+        const u64 offset = ((u64)expert * ((part.m + 15) / 16) + first_band) * band_tiles * F::BYTES + 16 * lane;
+        up = part.up + offset;
+        next = begin < matrix_tiles ? part.w.start + offset + (u64)begin * F::BYTES : up + (u64)(begin - matrix_tiles) * F::BYTES;
+        _Pragma("unroll 1") for (u32 stage = 0; stage < STAGES; stage++) fetch(begin + stage, stage);
+    };
+    const bool starts_early = part.w.settled && is_settled(p.experts);
+    if (starts_early && p.experts.present()) drop_cached_lines();
+    if (starts_early) fill_ring();
     // The last threads end the work, since the last warp has the fewest tiles.
     const u32 own = blockDim.x - 1 - threadIdx.x, pairs = 8 * bands;
     auto ending_of = [&](u32 i) {
@@ -104,16 +106,20 @@ template <u32 D, class Part> DEVICE void multiply(const Params& p, const Part& p
     auto fetch_gains = [&](u32 first) {
         UNROLL for (int i = 0; NORMALISES && i < BATCH; i++) read_gains(p.gain, 8 * run_of(first + i * warps), p.k, gains[i]);
     };
+    if (!is_settled(p.gain)) await_inputs(p);
     fetch_gains(warp);
-    if (starts_early) await_inputs(p);
+    // The next kernel's weights should not be asked for before this one's.
+    await_inputs(p, !starts_early);
 
-    _Pragma("unroll 1") for (u32 first = warp; first < items; first += BATCH * warps) {
+    _Pragma("unroll 1") for (u32 first = warp; first == warp || first < items; first += BATCH * warps) {
         float values[BATCH][8];
         UNROLL for (int i = 0; i < BATCH; i++) {
             u32 item = first + i * warps;
             read_run(p.x, p.x.at(token + column_of(item), choice), p.x.strides[2], 8 * run_of(item), p.k, values[i]);
         }
+        // x would arrive behind the weights if they were asked for first.
         if (first != warp) fetch_gains(first);
+        else if (!starts_early) fill_ring();
         UNROLL for (int i = 0; i < BATCH; i++) {
             u32 item = first + i * warps, run = run_of(item);
             if (item >= items) break;
@@ -137,6 +143,7 @@ template <u32 D, class Part> DEVICE void multiply(const Params& p, const Part& p
         if (BATCH <= 2) break;
     }
     __syncthreads();
+    if (!starts_early) let_next_kernel_start();
     if (!ends_early && own < pairs * columns) ending = ending_of(own);
 
     // Lanes past the last row of x repeat it.

@@ -7,7 +7,7 @@
 //     warp 7         │              │   same rows of the gate and of `up`.
 //                    └──────────────┘
 //
-// With WGMMA, x arrives by bulk copies, and each warp streams its weights through a ring of W_STAGES
+// With WGMMA, a third warpgroup starts bulk copies: of x, and of every band into a ring of W_STAGES
 // tiles. Without, `mma` does the same work, and weights come from global memory.
 // blockIdx.y is a split of K, whose sums are stored apart.
 #include "math.cuh"
@@ -18,85 +18,83 @@
 
 using F = Format<W>;
 constexpr u32 WARPS = 8, STAGE_BYTES = 128 * TILE_N;
+constexpr int RESULTS = GLU ? 1 : BANDS;
 
 // The operands of one block, from the start of its split.
 struct Work {
-    const char* bands[BANDS];
-    const char* x;
-    u64 x_step;
-    u32 x_bytes, tiles;
+    const char *w, *up, *x;
+    u64 x_step, band_bytes;
+    u32 x_bytes, tiles, first_band, last_band;
+
+    DEVICE const char* band(u32 warp, u32 own) const {
+        return (GLU && own ? up : w) + min(first_band + warp * RESULTS + own % RESULTS, last_band) * band_bytes;
+    }
 };
 
 #if WGMMA
-// Where a step of x lies in the ring, and how often that stage has been used before.
-struct Place {
-    u32 stage = 0, round = 0;
+constexpr u32 W_STAGE_BYTES = WARPS * BANDS * F::BYTES;
 
-    DEVICE Place next() const { return stage + 1 == X_STAGES ? Place{0, round + 1} : Place{stage + 1, round}; }
+struct Rings {
+    char *x_stages = aligned_shared(), *w_stages = x_stages + X_STAGES * STAGE_BYTES;
+    Ring<X_STAGES> x = {(u64*)(w_stages + W_STAGES * W_STAGE_BYTES)};
+    Ring<W_STAGES> w = {x.barriers + 2 * X_STAGES};
 };
 
-DEVICE void multiply(const Work& work, char* stages, float (&sums)[BANDS][TILE_N / 2]) {
-    char* ring = stages + X_STAGES * STAGE_BYTES + threadIdx.x / 32 * W_STAGES * BANDS * F::BYTES;
-    u64* filled = (u64*)(stages + X_STAGES * STAGE_BYTES + WARPS * W_STAGES * BANDS * F::BYTES);
-    u64* emptied = filled + X_STAGES;
-    const u32 steps = work.tiles * F::STEPS;
-    auto fetch_x = [&](u32 step, u32 stage) {
-        copy_bulk(stages + stage * STAGE_BYTES, work.x + step * work.x_step, work.x_bytes, filled + stage);
-    };
-    auto slot = [&](u32 tile, int band) { return ring + (tile % W_STAGES * BANDS + band) * F::BYTES; };
-    auto fetch_w = [&](u32 tile) {
-        UNROLL for (int band = 0; band < BANDS; band++) {
-            const char* from = work.bands[band] + (u64)tile * F::BYTES + threadIdx.x % 32 * 16;
-            if (tile < work.tiles) fetch_tile<W>(shared_address(slot(tile, band)) + threadIdx.x % 32 * 16, from);
-        }
-        commit_copies();
-    };
-    _Pragma("unroll 1") for (u32 tile = 0; tile < W_STAGES; tile++) fetch_w(tile);
-    if (threadIdx.x == 0) {
-        for (u32 stage = 0; stage < X_STAGES; stage++) {
-            init_barrier(filled + stage, 1);
-            init_barrier(emptied + stage, WARPS);
-        }
-        for (u32 step = 0; step < min(steps, (u32)X_STAGES); step++) fetch_x(step, step);
+DEVICE void fetch_x(const Work& work, Rings rings) {
+    for (u32 step = 0; step < work.tiles * F::STEPS; step++, rings.x.advance()) {
+        u64* filled = rings.x.refill(work.x_bytes);
+        copy_bulk(rings.x_stages + rings.x.stage * STAGE_BYTES, work.x + step * work.x_step, work.x_bytes, filled);
     }
-    __syncthreads();
+}
 
-    // Half a step is decoded while the half before it is being multiplied.
-    Place place, previous, refilled;
-    for (u32 tile = 0; tile < work.tiles; tile++) {
-        await_copies<W_STAGES - 1>();
+// A lane takes a band.
+DEVICE void fetch_w(const Work& work, Rings rings) {
+    const u32 lane = threadIdx.x % 32;
+    const char* from = work.band(lane / BANDS, lane % BANDS);
+    for (u32 tile = 0; tile < work.tiles; tile++, from += F::BYTES, rings.w.advance()) {
+        if (lane == 0) rings.w.refill(W_STAGE_BYTES);
         __syncwarp();
-        TileReader<W> readers[BANDS];
-        UNROLL for (int band = 0; band < BANDS; band++) readers[band].open(slot(tile, band));
-        UNROLL for (int i = 0; i < 2 * F::STEPS; i++) {
-            const u32 step = tile * F::STEPS + i / 2, half = i % 2;
+        char* to = rings.w_stages + rings.w.stage * W_STAGE_BYTES + lane * F::BYTES;
+        if (lane < WARPS * BANDS) copy_bulk(to, from, F::BYTES, rings.w.barriers + rings.w.stage);
+    }
+}
+
+template <u32 D = W> DEVICE void multiply(const Work& work, Rings rings, float (&sums)[BANDS][TILE_N / 2]) {
+    // An operand is decoded while the one before it is being multiplied.
+    for (u32 tile = 0; tile < work.tiles; tile++, rings.w.advance()) {
+        TileReader<D> readers[BANDS];
+        u32 low[BANDS][F::LOW], high[BANDS][2];
+        auto load_planes = [&](int step) {
+            UNROLL for (int band = 0; !is_float(D) && band < BANDS; band++) {
+                TileReader<D>::load_planes(readers[band].tile, step, low[band], high[band]);
+            }
+        };
+        rings.w.await();
+        UNROLL for (int band = 0; band < BANDS; band++) {
+            readers[band].open(rings.w_stages + rings.w.stage * W_STAGE_BYTES + (threadIdx.x / 32 * BANDS + band) * F::BYTES);
+        }
+        load_planes(0);
+        UNROLL for (int i = 0; i < 4 * F::STEPS; i++) {
+            const int step = i / 4, j = i % 4;
             u32 a[BANDS][16];
             UNROLL for (int band = 0; band < BANDS; band++) {
-                readers[band].read(i / 2, a[band]);
-                UNROLL for (int j = 0; j < 8; j++) pin(a[band][8 * half + j]);
-            }
-            if (half == 0) await_barrier(filled + place.stage, place.round);
-            begin_products();
-            UNROLL for (int j = 2 * half; j < 2 * half + 2; j++) {
-                UNROLL for (int band = 0; band < BANDS; band++) {
-                    wgmma<TILE_N, F::BRAIN>(sums[band], a[band] + 4 * j, stages + place.stage * STAGE_BYTES + 32 * j);
+                if constexpr (is_float(D)) readers[band].read(step, a[band]);
+                UNROLL for (int pair = 4 * j; pair < 4 * j + 4; pair++) {
+                    if constexpr (!is_float(D)) a[band][pair] = readers[band].decode(low[band], high[band], step, pair);
                 }
             }
+            if (j == 3 && step + 1 < F::STEPS) load_planes(step + 1);
+            UNROLL for (int pair = 0; pair < 4 * BANDS; pair++) pin(a[pair % BANDS][4 * j + pair / BANDS]);
+            if (j == 0) rings.x.await();
+            begin_products();
+            const u32 x = shared_address(rings.x_stages) + rings.x.stage * STAGE_BYTES + 32 * j;
+            UNROLL for (int band = 0; band < BANDS; band++) wgmma<TILE_N, F::BRAIN>(sums[band], a[band] + 4 * j, x);
             commit_products();
+            if (i + 1 == 4 * F::STEPS) rings.w.release(rings.w.stage);
             await_products<1>();
-            if (half == 0) {
-                if (step >= 1 && threadIdx.x % 32 == 0) arrive(emptied + previous.stage);
-                continue;
-            }
-            // The other warps have most likely left the stage before the previous one.
-            if (step >= 2 && threadIdx.x == 0 && step - 2 + X_STAGES < steps) {
-                await_barrier(emptied + refilled.stage, refilled.round);
-                fetch_x(step - 2 + X_STAGES, refilled.stage);
-            }
-            __syncwarp();
-            refilled = previous, previous = place, place = place.next();
+            if (j == 0 && (step > 0 || tile > 0)) rings.x.release_previous();
+            if (j == 3) rings.x.advance();
         }
-        fetch_w(tile + W_STAGES);
     }
     await_products<0>();
     UNROLL for (int i = 0; i < BANDS * TILE_N / 2; i++) pin(sums[i / (TILE_N / 2)][i % (TILE_N / 2)]);
@@ -114,7 +112,7 @@ DEVICE void multiply(const Work& work, char* stages, float (&sums)[BANDS][TILE_N
     for (u32 tile = 0; tile < work.tiles; tile++) {
         TileReader<W> readers[BANDS];
         UNROLL for (int band = 0; band < BANDS; band++) {
-            const char* at = work.bands[band] + (u64)tile * F::BYTES;
+            const char* at = work.band(threadIdx.x / 32, band) + (u64)tile * F::BYTES;
             if (tile + 1 < work.tiles && 128 * lane < F::BYTES) prefetch(at + F::BYTES + 128 * lane);
             readers[band].open(at);
         }
@@ -144,6 +142,11 @@ DEVICE void multiply(const Work& work, char* stages, float (&sums)[BANDS][TILE_N
 DEVICE void run(const Params& p) {
     __shared__ float row_scales[TILE_N];
     __shared__ u32 result_rows[TILE_N];
+#if WGMMA
+    const Rings rings;
+    if (threadIdx.x == 0) rings.x.init(), rings.w.init();
+    __syncthreads();
+#endif
     await_inputs(p);
     // Neighbouring blocks share their weights, or else their rows of x.
     const u32 n_tile = p.shares_x ? blockIdx.x / p.m_tiles : blockIdx.x % p.n_tiles;
@@ -152,35 +155,41 @@ DEVICE void run(const Params& p) {
     if (p.tiles) tile = ((const uint4*)p.tiles)[n_tile];
     const u32 expert = tile.x, first_row = tile.y, rows = tile.z;
     if (rows == 0) return;
-    float row_scale = 0;
+
+    const u32 bands = (p.m + 15) / 16, band_tiles = (p.k + F::LEN - 1) / F::LEN;
+    const u32 first_tile = blockIdx.y * p.split_tiles;
+    const u64 offset = ((u64)expert * bands * band_tiles + first_tile) * F::BYTES;
+    Work work = {p.w + offset, p.up + offset};
+    work.x_step = 128ull * p.staged_rows, work.band_bytes = (u64)band_tiles * F::BYTES;
+    work.x = p.x + first_tile * F::STEPS * work.x_step + 128ull * first_row;
+    work.x_bytes = (rows + 7) / 8 * 1024;
+    work.tiles = min(p.split_tiles, band_tiles - first_tile);
+    work.first_band = m_tile * WARPS * RESULTS, work.last_band = bands - 1;
+#if WGMMA
+    if (warp_number() >= WARPS) {
+        give_registers();
+        if (threadIdx.x / 32 == WARPS) fetch_w(work, rings);
+        else if (threadIdx.x == 32 * (WARPS + 1)) fetch_x(work, rings);
+        return;
+    }
+    take_registers();
+#else
+    char* rings = dynamic_shared() + (-shared_address(dynamic_shared()) & 1023);
+#endif
+
+    float row_scale = 0, sums[BANDS][TILE_N / 2] = {};
     u32 result_row = first_row + threadIdx.x;
     if (threadIdx.x < rows) {
         row_scale = ((const float*)p.scales)[result_row];
         if (p.tiles) result_row = ((const u32*)p.choices)[result_row];
     }
-
-    constexpr int RESULTS = GLU ? 1 : BANDS;
-    const u32 lane = threadIdx.x % 32, first_band = (m_tile * WARPS + threadIdx.x / 32) * RESULTS;
-    const u32 bands = (p.m + 15) / 16, band_tiles = (p.k + F::LEN - 1) / F::LEN;
-    const u32 first_tile = blockIdx.y * p.split_tiles;
-    Work work;
-    UNROLL for (int band = 0; band < BANDS; band++) {
-        u64 index = (u64)expert * bands + min(first_band + band % RESULTS, bands - 1);
-        work.bands[band] = (GLU && band ? p.up : p.w) + (index * band_tiles + first_tile) * F::BYTES;
-    }
-    work.x_step = 128ull * p.staged_rows;
-    work.x = p.x + first_tile * F::STEPS * work.x_step + 128ull * first_row;
-    work.x_bytes = (rows + 7) / 8 * 1024;
-    work.tiles = min(p.split_tiles, band_tiles - first_tile);
-
-    float sums[BANDS][TILE_N / 2] = {};
-    multiply(work, dynamic_shared() + (-shared_address(dynamic_shared()) & 1023), sums);
+    multiply(work, rings, sums);
     if (threadIdx.x < TILE_N) row_scales[threadIdx.x] = row_scale, result_rows[threadIdx.x] = result_row;
-    __syncthreads();
+    asm volatile("bar.sync 1, %0;" :: "n"(32 * WARPS) : "memory");
 
     // All the addends of a batch of rows are loaded before any result is stored.
     constexpr int BATCH = TILE_N < 32 ? TILE_N / 4 : 8;
-    const u32 first_m = 16 * first_band + lane / 4;
+    const u32 lane = threadIdx.x % 32, first_m = 16 * (work.first_band + threadIdx.x / 32 * RESULTS) + lane / 4;
     float* out = (float*)p.out + (u64)blockIdx.y * p.n * p.m + first_m;
     float w_scales[2 * RESULTS];
     UNROLL for (int j = 0; j < 2 * RESULTS; j++) {

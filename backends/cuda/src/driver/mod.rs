@@ -1,6 +1,7 @@
 //! Safe handles over the CUDA driver. Each keeps its context alive.
 
 pub mod adapter;
+pub mod boxes;
 pub mod context;
 pub mod memory;
 pub mod stream;

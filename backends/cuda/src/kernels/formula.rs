@@ -106,8 +106,14 @@ fn over_matrix(
     require(sums != Sums::Rows || row_runs <= 256 || blocks >= caps.cores)?;
     require(sums != Sums::Columns || rows >= 32)?;
     require(runs < 1 << 30)?;
-    let counters =
-        (counters > 0).then_some(Span { memory: Memory::Counters, bytes: 0..4 * counters });
+    // Scratch is shared with other kernels, and would keep the sums of many tensors from overlapping.
+    let own = |bytes| Span { memory: Memory::Counters, bytes };
+    let partials = match sums {
+        Sums::None | Sums::Rows => None,
+        Sums::All => Some(own(4..4 + 4 * partials)),
+        Sums::Columns => Some(kernel.scratch(4 * partials)),
+    };
+    let counters = (counters > 0).then(|| own(0..4 * counters));
     Ok(Launch::new("formula", blocks, THREADS)
         .times(shares)
         .needs_cache()
@@ -115,7 +121,7 @@ fn over_matrix(
         .constant("BATCH", batch)
         .constant("ENDING", sums as usize)
         .write_optional("counters", counters)
-        .write_optional("partials", (partials > 0).then(|| kernel.scratch(4 * partials)))
+        .write_optional("partials", partials)
         .uint("rows", rows)
         .uint("row_runs", row_runs)
         .uint("runs", runs)

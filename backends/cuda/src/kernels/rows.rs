@@ -1,9 +1,10 @@
-//! Reductions, norms, `soft_max` and `cumsum`. `function` is always a name in rows.cu.
+//! Reductions, norms, `soft_max` and `cumsum`. `function` is always a name in rows.cu, which takes
+//! all but the fused norms that rms_norm.cu keeps in registers.
 
 use opdock_sdk::{DType, Matcher, Node, Op, Refusal, Tensor, TensorType};
 
 use super::movement::copy;
-use super::walk::Walk;
+use super::walk::{WIDEST, Walk};
 use crate::driver::adapter::Caps;
 use crate::launch::{Kernel, Launch, Params, Selection, Span, View, require};
 
@@ -140,12 +141,57 @@ impl<'a> Gained<'a> {
 }
 
 pub fn gained_candidates(matcher: &Matcher, start: usize) -> Vec<Vec<usize>> {
-    matcher.chain(start, ["rms_norm", "mul"]).map(Vec::from).into_iter().collect()
+    let Some([norm]) = matcher.chain(start, ["rms_norm"]) else { return Vec::new() };
+    let first_reader = matcher.readers(norm, 0).iter().min();
+    let mul = first_reader.and_then(|&reader| matcher.chain(reader, ["mul"]));
+    mul.map(|[mul]| vec![norm, mul]).into_iter().collect()
 }
 
-pub fn gained(nodes: &[&Node], caps: &Caps) -> Selection {
-    let Gained { x, eps, gain } = Gained::of([nodes[0], nodes[1]])?;
-    Ok(map("rms_norm", x, Some(gain), eps, nodes[1].output(), caps).into())
+/// Whether rms_norm.cu can read it as runs of four.
+fn is_dense(tensor: &Tensor) -> bool {
+    tensor.dtype == DType::F32
+        && tensor.is_contiguous()
+        && tensor.offset.is_multiple_of(WIDEST)
+        && tensor.row_len().is_multiple_of(4)
+}
+
+/// rms_norm.cu, where a block's registers hold a row. `other` and `addend` are as it names them.
+fn in_registers(
+    x: &Tensor,
+    eps: f32,
+    [other, addend, bare]: [Option<&Tensor>; 3],
+    is_backwards: bool,
+    out: &Tensor,
+) -> Selection {
+    const KEPT: usize = 4;
+    const MOST_THREADS: usize = 512;
+    let threads = (x.row_len() / 4).div_ceil(KEPT).next_multiple_of(32);
+    require((1..=MOST_THREADS).contains(&threads))?;
+    require([other, addend, bare].into_iter().flatten().chain([x, out]).all(is_dense))?;
+    Ok(Launch::new("rms_norm", x.rows(), threads)
+        .constant("BOUNDS", MOST_THREADS)
+        .constant("KEPT", KEPT)
+        .constant("BACKWARDS", is_backwards)
+        .read("x", x)
+        .read_optional("other", other)
+        .read_optional("addend", addend)
+        .write_optional("bare", bare)
+        .write("out", out)
+        .uint("row_runs", x.row_len() / 4)
+        .float("eps", eps)
+        .into())
+}
+
+/// The norm and its gain. A backward pass needs the `bare` norm too.
+pub fn gained(nodes: &[&Node], bare: bool, caps: &Caps) -> Selection {
+    let (Gained { x, eps, gain }, out) = (Gained::of([nodes[0], nodes[1]])?, nodes[1].output());
+    let bare = bare.then(|| nodes[0].output());
+    require([gain.len(), gain.row_len()] == [x.row_len(); 2] && out.len() == x.len())
+        .and_then(|()| in_registers(x, eps, [Some(gain), None, bare], false, out))
+        .or_else(|_| {
+            require(bare.is_none())?;
+            Ok(map("rms_norm", x, Some(gain), eps, out, caps).into())
+        })
 }
 
 pub fn residual_candidates(matcher: &Matcher, start: usize) -> Vec<Vec<usize>> {
@@ -157,6 +203,8 @@ pub fn with_residual(nodes: &[&Node], caps: &Caps) -> Selection {
     let Op::RmsNormBack { grad, x, eps } = nodes[0].op()? else { return Err(Refusal::NoKernel) };
     let (addend, out) = (nodes[1].other_input(nodes[0].output())?, nodes[1].output());
     require(out.dtype == DType::F32 && addend.ty == out.ty && addend.is_contiguous())?;
-    let launch = map("rms_norm_back", grad, Some(x), eps, out, caps);
-    Ok(launch.constant("ADDS", true).read("addend", addend).into())
+    in_registers(x, eps, [Some(grad), Some(addend), None], true, out).or_else(|_| {
+        let launch = map("rms_norm_back", grad, Some(x), eps, out, caps);
+        Ok(launch.constant("ADDS", true).read("addend", addend).into())
+    })
 }

@@ -1,13 +1,13 @@
 //! The gradients that are sums, the loss, and the optimisers.
 
-use opdock_sdk::{DType, Node, Op, Refusal, Tensor, TensorType};
+use opdock_sdk::{DType, Matcher, Node, Op, Refusal, Tensor, TensorType};
 
 use super::movement::fill;
 use super::rows::{Operand, sums};
 use super::walk::{Walk, has_aligned_runs};
 use super::{matrix_view, row_view};
 use crate::driver::adapter::Caps;
-use crate::launch::{Fields, Kernel, Launch, Params, Selection, Span};
+use crate::launch::{Fields, Kernel, Launch, Params, Selection, Span, require};
 
 pub fn repeat_back(grad: &Tensor, out: &Tensor, caps: &Caps) -> Selection {
     let passes = grad.tile_sums(&out.shape);
@@ -37,43 +37,71 @@ pub fn get_rows_back(grad: &Tensor, ids: &Tensor, out: &Tensor) -> Selection {
     Ok(kernel)
 }
 
-/// The loss or, from the loss's `grad`, the gradient of the logits.
-pub fn cross_entropy(
-    grad: Option<&Tensor>,
-    logits: &Tensor,
-    labels: &Tensor,
-    out: &Tensor,
-    caps: &Caps,
-) -> Selection {
-    let (mut kernel, rows) = (Kernel::default(), labels.len());
-    let targets = kernel.scratch(8 * rows);
+/// Appends labels.cu, and gives what it writes.
+fn targets(kernel: &mut Kernel, labels: &Tensor, grad: Option<&Tensor>, classes: usize) -> Span {
+    let targets = kernel.scratch(8 * labels.len());
     kernel.push(
         Launch::new("labels", 1, 1024)
             .view("labels", labels)
             .view("grad", grad)
             .write("targets", &targets)
-            .uint("rows", rows)
-            .uint("classes", logits.row_len()),
+            .uint("rows", labels.len())
+            .uint("classes", classes),
     );
-    let classes = logits.row_len();
+    targets
+}
+
+/// The `loss`, or from the loss's gradient that of the logits, or both.
+pub fn cross_entropy(
+    [logits, labels]: [&Tensor; 2],
+    loss: Option<&Tensor>,
+    gradients: Option<[&Tensor; 2]>,
+    caps: &Caps,
+) -> Selection {
+    let (mut kernel, classes) = (Kernel::default(), logits.row_len());
+    let ty = TensorType::new(DType::F32, [labels.len()]);
+    let losses = loss.map(|_| kernel.scratch(ty.bytes()));
+    let loss_targets = loss.map(|_| targets(&mut kernel, labels, None, classes));
+    let grad_targets = gradients.map(|[grad, _]| targets(&mut kernel, labels, Some(grad), classes));
     let threads = classes.div_ceil(16).next_power_of_two().clamp(32, 1024);
-    let launch = Launch::new("cross_entropy", rows, threads)
-        .needs_cache()
-        .dtype("X", logits.dtype)
-        .constant("VECTORS", has_aligned_runs(logits))
-        .constant("GIVES_GRADIENT", grad.is_some())
-        .view("logits", logits)
-        .read("targets", targets)
-        .uint("classes", classes);
-    if grad.is_some() {
-        kernel.push(launch.write("out", out));
-        return Ok(kernel);
-    }
-    let ty = TensorType::new(DType::F32, [rows]);
-    let losses = kernel.scratch(ty.bytes());
-    kernel.push(launch.write("out", &losses));
-    kernel.push(sums(&ty, Operand::dense(losses, &ty), out, caps));
+    kernel.push(
+        Launch::new("cross_entropy", labels.len(), threads)
+            .needs_cache()
+            .dtype("X", logits.dtype)
+            .constant("VECTORS", has_aligned_runs(logits))
+            .constant("GIVES_LOSS", loss.is_some())
+            .constant("GIVES_GRADIENT", gradients.is_some())
+            .view("logits", logits)
+            .read_optional("loss_targets", loss_targets)
+            .read_optional("grad_targets", grad_targets)
+            .write_optional("losses", losses.as_ref())
+            .write_optional("out", gradients.map(|[_, out]| out))
+            .uint("classes", classes),
+    );
+    let total = losses.zip(loss).map(|(each, all)| sums(&ty, Operand::dense(each, &ty), all, caps));
+    kernel.launches.extend(total);
     Ok(kernel)
+}
+
+/// A loss, with the gradient of its logits.
+pub fn loss_candidates(matcher: &Matcher, start: usize) -> Vec<Vec<usize>> {
+    let Ok(Op::CrossEntropyLoss { logits, .. }) = matcher.nodes()[start].op() else {
+        return Vec::new();
+    };
+    let is_back = |&&node: &&usize| {
+        node > start && matcher.chain(node, ["cross_entropy_loss_back"]).is_some()
+    };
+    matcher.users(logits).iter().filter(is_back).map(|&back| vec![start, back]).collect()
+}
+
+pub fn loss_with_gradient(nodes: &[&Node], caps: &Caps) -> Selection {
+    let (Op::CrossEntropyLoss { logits, labels }, Op::CrossEntropyLossBack { grad, .. }) =
+        (nodes[0].op()?, nodes[1].op()?)
+    else {
+        return Err(Refusal::NoKernel);
+    };
+    require(nodes[0].inputs == nodes[1].inputs[1..])?;
+    cross_entropy([logits, labels], Some(nodes[0].output()), Some([grad, nodes[1].output()]), caps)
 }
 
 /// `opt_step_sgd` or `opt_step_adamw`.
@@ -81,7 +109,6 @@ pub fn update(node: &Node) -> Selection {
     /// The parameters of a thread.
     const EACH: usize = 4;
     let launch = Launch::over("update", node.output().len().div_ceil(EACH))
-        .needs_cache()
         .constant("EACH", EACH)
         .constant("ADAMW", node.outputs.len() > 1);
     let (launch, grad, rate, factor, weight_decay, betas) = match node.op()? {

@@ -36,6 +36,8 @@ const SINGLE_NODES: &[&str] = &[
     "out_prod q4_0[99,64] f16[99,64]",
     "out_prod const:q4_k[99,256] f32[99,64]",
     "out_prod bf16[4096,576] f32[4096,192]",
+    "out_prod bf16[4096,575] f32[4096,192]",
+    "mul_mat bf16[1536,576] f32[4096,576]",
     "out_prod f32[512,4096] f32[512,8]",
     "out_prod f32[512,8] f32[512,4096]",
     "pool_2d f32[1,3,8,8] mode=max kernel=2,2 stride=2,2 padding=0,0",
@@ -56,7 +58,7 @@ fn all_launches(caps: &Caps) -> Vec<Launch> {
     }
     let caches = [["q8_0", "q4_1"], ["f32", "bf16"], ["bf16", "bf16"]];
     graphs.extend(caches.map(|dtypes| attention(1, dtypes, 64)));
-    graphs.extend(FORMULAS.iter().map(ToString::to_string));
+    graphs.extend(FORMULAS.iter().chain([&ACCUMULATION]).map(ToString::to_string));
     let weights = DType::ALL.iter().filter(|dtype| !dtype.is_int());
     let products =
         |dtype| [1, 4, 512].map(|n| format!("mul_mat const:{dtype}[4096,2048] f32[{n},2048]"));
@@ -76,6 +78,7 @@ fn the_graphs_reach_every_source_and_fit_each_card() {
         let launches = all_launches(&caps);
         let files = launches.iter().map(|launch| format!("{}.cu", launch.program().file));
         let sources = KERNELS.iter().map(|source| source.path.to_owned());
+        let sources = sources.filter(|path| caps.wgmma || path != "mul_mat/direct.cu");
         assert_eq!(BTreeSet::from_iter(files), BTreeSet::from_iter(sources));
         for launch in launches {
             assert!(launch.grid.shared_bytes <= caps.shared_bytes, "{:?}", launch.program());

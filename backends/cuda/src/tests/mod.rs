@@ -129,14 +129,20 @@ fn experts(tokens: usize) -> String {
     )
 }
 
-/// Chains of a backward pass that are one launch each.
+/// Chains of a training step that are one launch each.
 const FORMULAS: &[&str] = &[
     "neg f32[64,1536]; silu $0; mul $0 f32[64,1536]; mul $1 $2; silu_back $2 $0",
     "mul f32[512,576] f32[576]; mul $0 f32[512,576]; repeat_back $1 shape=1,576",
     "mul f32[512,9,64] f32[512,9,64]; sum_rows $0",
     "sqr f32[576,576]; sum $0",
     "rms_norm_back f32[64,576] f32[64,576] eps=1e-5; add f32[64,576] $0",
+    "rms_norm_back f32[64,575] f32[64,575] eps=1e-5; add f32[64,575] $0",
+    "rope f32[512,9,64] i32[512] base=1e4; rope f32[512,3,64] i32[512] base=1e4",
 ];
+
+/// A weight's gradient, which is added to those of earlier batches.
+const ACCUMULATION: &str =
+    "out_prod bf16[4096,576] f32[4096,192]; opt_step_sgd f32[192,576] $0 f32[1]";
 
 fn attention(tokens: usize, [k, v]: [&str; 2], len: usize) -> String {
     format!(

@@ -57,7 +57,7 @@ fn bf16_needs_ampere_for_the_tensor_cores() {
 }
 
 #[test]
-fn chains_of_a_backward_pass_take_one_launch() {
+fn chains_of_a_training_step_take_one_launch() {
     for graph in FORMULAS {
         assert_eq!(launches(graph, &caps(90)).len(), 1, "{graph}");
     }
@@ -82,8 +82,38 @@ fn gradients_reach_the_tensor_cores_unless_they_are_f32_or_precise() {
         ("out_prod f32[512,64] f16[512,64]".into(), false),
         ("out_prod const:f16[512,64] f32[512,64] precise=true".into(), false),
     ] {
-        assert_eq!(files(&graph, &caps(90)).contains("tensor"), expected, "{graph}");
+        assert_eq!(files(&graph, &caps(86)).contains("tensor"), expected, "{graph}");
     }
+}
+
+#[test]
+fn hopper_reads_bf16_where_it_lies_unless_staging_pays() {
+    let small = "mul_mat bf16[1536,576] f32[4096,576]";
+    assert_eq!(files(small, &caps(90)), "direct");
+    assert_eq!(files(ACCUMULATION, &caps(90)), "direct sum_splits");
+    for (graph, architecture) in [
+        (small, 86),
+        ("mul_mat bf16[8192,8192] f32[8192,8192]", 90),
+        ("mul_mat bf16[1536,572] f32[4096,572]", 90),
+    ] {
+        let files = files(graph, &caps(architecture));
+        assert_eq!(files, "pack_floats stage_input tensor_tiles", "{graph}");
+    }
+}
+
+#[test]
+fn results_that_a_backward_pass_needs_come_from_the_same_pass() {
+    let norm = "rms_norm f32[64,576] eps=1e-5; mul $0 f32[576]; sum_rows $0";
+    assert_eq!(files(norm, &caps(90)), "rms_norm formula");
+    let loss = "neg f32[3,100]; cast f32[3] dtype=i32; cross_entropy_loss $0 $1;
+                cross_entropy_loss_back f32[1] $0 $1";
+    assert_eq!(files(loss, &caps(90)).matches("cross_entropy").count(), 1);
+}
+
+#[test]
+fn a_rope_that_reads_another_has_its_own_launch() {
+    let graph = "rope f32[4,8,64] i32[4] base=1e4; rope $0 i32[4] base=1e4";
+    assert_eq!(files(graph, &caps(90)), "rope rope");
 }
 
 #[test]

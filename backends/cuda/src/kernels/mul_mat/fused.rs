@@ -3,7 +3,8 @@
 //! ```text
 //!                        ┌─ product ─ add or add_id
 //! rms_norm ─ mul ─┐      ├─ product ─ rope ─ set_rows     (either, or both)
-//!                 └─ x ──┼─ product ─┐
+//!                 └─ x ──┼─ product ─ opt_step_sgd
+//!                        ├─ product ─┐
 //!                        └─ product ─┴─ GLU
 //! ```
 //!
@@ -13,7 +14,7 @@
 use opdock_sdk::ops::RopePairs;
 use opdock_sdk::{Binary, DType, Matcher, Node, Op, Refusal, Tensor};
 
-use super::{Epilogue, Glu, Norm, Product};
+use super::{Descent, Epilogue, Glu, Norm, Product};
 use crate::driver::adapter::Caps;
 use crate::kernels::rope::Rotation;
 use crate::kernels::rows::{self, Gained};
@@ -56,7 +57,8 @@ pub fn candidates(matcher: &Matcher, start: usize) -> Vec<Vec<usize>> {
     };
     // Kernels take all of these, or stop short of the rotations, or of the GLUs too.
     let tails = ["add", "add_id", "swiglu", "geglu", "reglu", "set_rows", "rope"];
-    let mut groups = Vec::new();
+    let descent = matcher.chain(start, ["out_prod", "opt_step_sgd"]);
+    let mut groups = Vec::from_iter(descent.map(Vec::from));
     for products in [&products[..], &[first]] {
         groups.extend([7, 6, 5, 2, 0].map(|kinds| group(products, &tails[..kinds])));
     }
@@ -154,6 +156,14 @@ fn fold<'a>(
             product.epilogue.scatter = Some((node, ids));
             index
         }
+        Op::OptStepSgd { grad, rate, factor, weight_decay, .. } => {
+            let index = producer(products, grad)?;
+            let uses = group.iter().flat_map(|node| node.tensors());
+            require(uses.filter(|tensor| tensor.storage == out.storage).count() == 2)?;
+            require(is_bare(&products[index]) && out.is_contiguous())?;
+            products[index].epilogue.descent = Some(Descent { rate, factor, weight_decay });
+            index
+        }
         _ => return Err(Refusal::NoKernel),
     };
     require(out.dtype == DType::F32 || products[index].epilogue.scatter.is_some())?;
@@ -205,7 +215,7 @@ pub fn select_with_norm(nodes: &[&Node], caps: &Caps) -> Selection {
     super::products(Some(Norm { result: Some(nodes[1].output()), ..norm }), &products, caps)
         .or_else(|_| {
             let mut kernel = super::products(Some(norm), &products, caps)?;
-            kernel.launches.extend(rows::gained(nodes, caps)?.launches);
+            kernel.launches.extend(rows::gained(nodes, false, caps)?.launches);
             Ok(kernel)
         })
 }

@@ -102,7 +102,9 @@ pub fn select(norm: Option<Norm>, products: &[Product], caps: &Caps) -> Selectio
     let blocks = |bands| products.iter().map(|product| blocks_of(product, bands)).sum::<usize>();
     let most_bands = MOST_SUMS / columns / matrices;
     let tile_bytes = format.bytes.max(other_format.bytes);
-    let per_core = Room::find(first, tile_bytes, matrices, caps).map_or(1, |room| room.per_core);
+    let room = Room::find(first, tile_bytes, matrices, caps);
+    // Experts leave half of each core to the next kernel, whose ids are known by then.
+    let per_core = room.filter(|_| first.ids.is_none()).map_or(1, |room| room.per_core);
     let bands = (1..most_bands)
         .find(|&bands| choices * blocks(bands) <= caps.cores * per_core)
         .unwrap_or(most_bands);
@@ -136,7 +138,7 @@ pub fn select(norm: Option<Norm>, products: &[Product], caps: &Caps) -> Selectio
         .uint("ring_bytes", room.ring_bytes)
         .uint("part_count", parts.len())
         .uint("expert_count", first.w.shape[0])
-        .view("experts", first.ids)
+        .early_view("experts", first.ids)
         .array("parts", MOST_PRODUCTS, parts)
         .into())
 }

@@ -1,9 +1,11 @@
 //! Matrix products: `mul_mat`, `mul_mat_id`, `out_prod` and `conv_2d`.
 //!
 //! Packed weights go to the tensor cores: `matvec` for a few rows of x, `tensor_tiles` for more.
-//! That one also packs other weights on the way, where it pays, and `outer` hands it `out_prod`. The
-//! rest is `plain`, in f32. `fused` folds neighbouring nodes into these.
+//! That one also packs other weights on the way, where it pays, and `outer` hands it `out_prod`; on
+//! Hopper, `direct` takes bf16 as it lies. The rest is `plain`, in f32. `fused` folds neighbouring
+//! nodes into these.
 
+mod direct;
 pub mod fused;
 mod matvec;
 mod operands;
@@ -42,6 +44,25 @@ struct Epilogue<'a> {
     rope: Rotation<'a>,
     /// A `set_rows`, and its ids.
     scatter: Option<(&'a Node, &'a Tensor)>,
+    descent: Option<Descent<'a>>,
+}
+
+/// An `opt_step_sgd` whose gradient is the product. This is how gradients are accumulated too.
+#[derive(Clone, Copy)]
+struct Descent<'a> {
+    rate: &'a Tensor,
+    factor: Option<&'a Tensor>,
+    weight_decay: f32,
+}
+
+impl Descent<'_> {
+    /// Makes a launch of sum_splits.cu take the step.
+    fn after(self, sum: Launch) -> Launch {
+        sum.constant("DESCENDS", true)
+            .view("rate", self.rate)
+            .view("factor", self.factor)
+            .float("weight_decay", self.weight_decay)
+    }
 }
 
 impl Epilogue<'_> {
@@ -188,13 +209,21 @@ fn as_one_matrix(w: &Tensor, x: &Tensor) -> Tensor {
 
 /// Adds the `partials` of each split of K, and the addend, into `out`.
 fn sum_splits(partials: Span, splits: usize, addend: View, m: usize, out: &Tensor) -> Launch {
-    Launch::over("mul_mat/sum_splits", out.len())
+    let run = if m.is_multiple_of(4) && out.offset.is_multiple_of(16) { 4 } else { 1 };
+    Launch::over("mul_mat/sum_splits", out.len() / run)
+        .constant("RUN", run)
         .read("partials", partials)
         .view("addend", addend)
         .write("out", out)
         .size("len", out.len())
         .size("m", m)
         .uint("splits", splits)
+}
+
+/// About how many clocks that takes for these products.
+fn summing(products: &[Product], splits: usize, caps: &Caps) -> usize {
+    let results: usize = products.iter().map(|product| product.out.bytes()).sum();
+    if splits > 1 { 4000 + (splits + 1) * results / (16 * caps.cores) } else { 0 }
 }
 
 /// The kernel of products that share their x.
@@ -208,6 +237,10 @@ fn products(norm: Option<Norm>, products: &[Product], caps: &Caps) -> Selection 
             return Err(Refusal::Strides);
         }
     }
+    if products.iter().any(|product| product.epilogue.descent.is_some()) {
+        require(norm.is_none() && products.iter().all(|it| tensor_tiles::takes(it, caps)))?;
+        return direct::select(products, caps);
+    }
     let keeps_norm = norm.is_some_and(|norm| norm.result.is_some());
     if !keeps_norm
         && products.iter().all(is_packed)
@@ -217,6 +250,12 @@ fn products(norm: Option<Norm>, products: &[Product], caps: &Caps) -> Selection 
     }
     require(products.iter().all(|product| !product.epilogue.stores_heads()))?;
     let takes_tiles = products.iter().all(|product| tensor_tiles::takes(product, caps));
+    if takes_tiles
+        && norm.is_none()
+        && let Ok(kernel) = direct::select(products, caps)
+    {
+        return Ok(kernel);
+    }
     match products {
         [product] if takes_tiles && product.outer && product.epilogue.glu.is_none() => {
             outer::select(product, caps)

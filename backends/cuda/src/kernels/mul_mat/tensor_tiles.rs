@@ -4,7 +4,7 @@
 use opdock_sdk::Tensor;
 
 use super::operands::{ColumnScales, Staged, packed};
-use super::{Norm, Product, sum_splits};
+use super::{Norm, Product, sum_splits, summing};
 use crate::driver::adapter::Caps;
 use crate::launch::{Kernel, Launch, Params, Selection, Span, require};
 use crate::pack::{self, BAND_ROWS, Format, STEP};
@@ -51,12 +51,9 @@ impl Tiling {
             splits * n_tiles * products.iter().map(|product| self.m_tiles(product)).sum::<usize>();
         // A step is bound by the tensor cores, by decoding, or by the second-level cache.
         let bytes = 2 * STEP * n + WARPS * bands * format.bytes * STEP / format.len;
-        let step = (4 * bands * n).max(bands * 250).max(bytes / 32) + 40;
+        let step = (4 * bands * n).max(bands * 350).max(bytes / 32) + 40;
         let block = first.k().div_ceil(STEP * splits) * step + 4000 + 16 * bands * n;
-        let results: usize = products.iter().map(|product| product.out.bytes()).sum();
-        let summing =
-            if splits > 1 { 4000 + (splits + 1) * results / (16 * caps.cores) } else { 0 };
-        blocks.div_ceil(caps.cores) * block + summing
+        blocks.div_ceil(caps.cores) * block + summing(products, splits, caps)
     }
 
     fn best(products: &[Product], caps: &Caps) -> Self {
@@ -76,6 +73,11 @@ impl Tiling {
         });
         tilings.min_by_key(|tiling| tiling.clocks(products, caps)).expect("there is a tiling")
     }
+}
+
+/// About how many clocks the products take, once their sides are staged.
+pub fn clocks(products: &[Product], caps: &Caps) -> usize {
+    Tiling::best(products, caps).clocks(products, caps)
 }
 
 /// What sort_experts.cu writes.
@@ -123,11 +125,12 @@ fn multiply(product: &Product, tiling: Tiling, n_tiles: usize, caps: &Caps) -> L
     // The stages are aligned inside this, and their barriers follow.
     let shared = 1024
         + x_stages * (2 * STEP * tiling.n + 16)
-        + WARPS * w_stages * tiling.bands * format.bytes;
-    Launch::new("mul_mat/tensor_tiles", m_tiles * n_tiles, 32 * WARPS)
+        + w_stages * (WARPS * tiling.bands * format.bytes + 16);
+    let threads = 32 * WARPS + if caps.wgmma { 128 } else { 0 };
+    Launch::new("mul_mat/tensor_tiles", m_tiles * n_tiles, threads)
         .times(band_tiles.div_ceil(split_tiles))
         .shared(shared)
-        .constant("BOUNDS", "256, 1")
+        .constant("BOUNDS", format_args!("{threads}, 1"))
         .dtype("W", product.tile_dtype())
         .constant("WGMMA", caps.wgmma)
         .constant("BANDS", tiling.bands)
