@@ -1,15 +1,25 @@
 //! Plugins that fail, crash and hang. The host gives an error or the right result, and goes on.
 
+mod drivers;
 mod each_call;
 mod isolation;
+mod surroundings;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use opdock::{Builder, Policy, Registry};
 use opdock_models::train::{Dataset, FineTune, Settings};
 use opdock_models::{Checkpoint, ContextOptions, Model};
 use opdock_tests::gguf::Gguf;
-use opdock_tests::plugin_path;
+use opdock_tests::{plugin_path, repository_path};
+
+/// Compiles one of this folder's C files.
+fn build_library(source: &str, library: &Path, flags: &[&str]) {
+    let mut cc = Command::new("cc");
+    cc.args(["-shared", "-fPIC"]).arg(repository_path("tests/tests/faults").join(source));
+    assert!(cc.args(flags).arg("-ldl").arg("-o").arg(library).status().unwrap().success());
+}
 
 /// Only `saboteur:0`, which is the CPU plugin but for what these options say.
 fn sabotaged(options: &[(&str, &str)]) -> Builder {

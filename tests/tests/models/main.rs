@@ -1,5 +1,6 @@
 //! Language models, from their files to their text.
 
+mod accuracy;
 mod architectures;
 mod batching;
 mod files;

@@ -36,10 +36,8 @@ impl Declared {
         static KNOWN: Mutex<Vec<Arc<Declared>>> = Mutex::new(Vec::new());
 
         let name = &info.name;
-        if !name
-            .split_once('.')
-            .is_some_and(|(vendor, op)| [vendor, op].map(super::is_name) == [true; 2])
-        {
+        let are_names = |(vendor, op)| super::is_name(vendor) && super::is_name(op);
+        if !name.split_once('.').is_some_and(are_names) {
             return Err(format!("its op {name:?} is not named vendor.name, in lower case"));
         }
         let mut known = lock(&KNOWN);

@@ -90,7 +90,7 @@ impl Table {
         // SAFETY: any thread may ask at any time.
         let table = unsafe { entry!(self, extension)(Str::of(E::NAME)) }.cast::<E>();
         // SAFETY: the name fixes the table's type, and it stays valid until the process ends.
-        table.is_aligned().then(|| unsafe { table.as_ref() })?
+        if table.is_aligned() { unsafe { table.as_ref() } } else { None }
     }
 }
 
