@@ -14,7 +14,7 @@ use crate::values::{Values, within};
 type Pattern = fn(&mut Draft, usize);
 
 /// The name, the number of cases for each way of reading, and what writes one for some tokens.
-const PATTERNS: [(&str, usize, Pattern); 13] = [
+const PATTERNS: [(&str, usize, Pattern); 15] = [
     ("fused_norm", 40, norm_and_gain),
     ("fused_rope", 60, rope_into_cache),
     ("fused_bias", 60, product_and_bias),
@@ -28,6 +28,8 @@ const PATTERNS: [(&str, usize, Pattern); 13] = [
     ("fused_feed_forward", 25, feed_forward_block),
     ("fused_layer", 15, layer),
     ("fused_sums", 20, sum_of_products),
+    ("fused_descent", 15, super::training::gradient_and_step),
+    ("fused_loss", 15, super::training::loss_and_gradient),
 ];
 
 pub(super) fn add(suite: &mut Suite) {

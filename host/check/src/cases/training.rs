@@ -306,3 +306,38 @@ fn optimisers(suite: &mut Suite, dtype: DType) {
         });
     }
 }
+
+/// A weight's gradient, and the step that takes it.
+pub(super) fn gradient_and_step(case: &mut Draft, tokens: usize) {
+    let terms = tokens * case.pick(&[1, 16]);
+    let [columns, rows] = [(); 2].map(|()| case.pick(&[64, 128, 200, 33]));
+    let dtype = case.pick(&[DType::BF16, DType::BF16, DType::F16, DType::F32]);
+    let a = case.dense(Role::Input, dtype, &[terms, columns], within((terms as f64).powf(-0.5)));
+    let b = case.activations(&[terms, rows]);
+    let grad = case.call("out_prod", [a, b]);
+    let shape = case.ty(grad).shape.clone();
+    let param = case.updated(DType::F32, &shape, within(0.1));
+    let rate = case.input(DType::F32, &[1], Values::Uniform(-1.0, -0.5));
+    let factor = case.maybe(|case| case.input(DType::F32, &[1], Values::Uniform(0.5, 1.0)));
+    let weight_decay = case.pick(&[0.0, 0.0, 0.3]);
+    case.op(Op::OptStepSgd { param, grad, rate, factor, weight_decay });
+}
+
+/// The loss and its gradient; now and then of other labels, which only looks fusable.
+pub(super) fn loss_and_gradient(case: &mut Draft, tokens: usize) {
+    let classes = case.extent(3000);
+    let logits = case.floats(&[tokens, classes], within(8.0));
+    let labels = |case: &mut Draft| {
+        let label = |_| match case.one_in(4) {
+            true => IGNORED_LABEL as f64,
+            false => case.rng.usize(..classes) as f64,
+        };
+        let labels = Values::List((0..tokens).map(label).collect());
+        case.indices(&[tokens], labels)
+    };
+    let first = labels(case);
+    let second = if case.one_in(5) { labels(case) } else { first };
+    let grad = case.input(DType::F32, &[1], Values::Uniform(0.5, 2.0));
+    case.call("cross_entropy_loss", [logits, first]);
+    case.call("cross_entropy_loss_back", [grad, logits, second]);
+}
