@@ -27,7 +27,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
     let has_vulkan = Registry::discover()?.device("vulkan").is_ok();
     let devices: &[_] = if has_vulkan { &["cpu", "vulkan"] } else { &["cpu"] };
-    let helper = Helper::new(std::env::current_exe()?);
+    // At a low priority on a busy machine, a software driver takes minutes to compile.
+    let helper = Helper::new(std::env::current_exe()?).deadline(Duration::from_secs(900));
     let bench =
         trials::Bench { helper, devices, model_devices: devices, only: std::env::args().nth(4) };
     if bench.places().next().is_none() {

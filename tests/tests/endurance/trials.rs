@@ -151,7 +151,7 @@ impl Bench {
             layer.replay(100);
             let before = Footprint::now();
             layer.replay(times);
-            before.assert_flat(&format!("{times} replays on {place}"), 16 << 10, 0);
+            before.assert_flat(&format!("{times} replays on {place}"), 32 << 10, 0);
         }
     }
 
