@@ -19,7 +19,7 @@ COMPARING = set("sgn step relu leaky_relu clamp hardsigmoid reglu l2_norm pool_2
 NOT_FINITE = re.compile(r"NaN|\binf\b")
 BLOCKS = re.compile(r"\bi?q\d_|mxfp4")
 # The values that the kit gives to products to test their range.
-OUTSIDE_F16 = re.compile(r"among \[65504|among \[60000|in -1e-8|in -1e-9|in -100000")
+OUTSIDE_F16 = re.compile(r"among \[65504|among \[60000|in -1e-8|in -1e-9|in -100000|in -1e20")
 
 
 @dataclass
@@ -50,7 +50,8 @@ def comparisons(failure: Failure) -> bool:
 
 def hidden_keys(failure: Failure) -> bool:
     is_spoiled = re.search(r"with (NaN|-?inf) in \d+ rows", failure.graph)
-    return failure.op == "flash_attn" and bool(is_spoiled and NOT_FINITE.search(failure.error))
+    has_spread = NOT_FINITE.search(failure.error) or "is -3.4028235e38" in failure.error
+    return failure.op == "flash_attn" and bool(is_spoiled and has_spread)
 
 
 def half_range(failure: Failure) -> bool:
@@ -91,7 +92,13 @@ def subnormals(failure: Failure) -> bool:
 
 
 def near_zero(failure: Failure) -> bool:
-    return failure.op in ("tanh", "elu") and distance(failure) < 1e-6
+    return failure.op in ("tanh", "elu", "sin") and distance(failure) < 1e-6
+
+
+def nan_to_bf16(failure: Failure) -> bool:
+    return "bf16" in failure.graph and bool(
+        re.search(r"is -0\.0, not (exactly )?NaN", failure.error)
+    )
 
 
 DIFFERENCES: dict[str, Callable[[Failure], bool]] = {
@@ -104,6 +111,7 @@ DIFFERENCES: dict[str, Callable[[Failure], bool]] = {
     "rounding to blocks": rounding,
     "subnormals": subnormals,
     "near zero": near_zero,
+    "NaN to bf16": nan_to_bf16,
 }
 
 

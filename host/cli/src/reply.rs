@@ -61,7 +61,7 @@ pub fn generate(
     streams: bool,
     interrupted: &AtomicBool,
 ) -> Result<Reply> {
-    let mut is_reasoning = false;
+    let (mut is_reasoning, mut has_written) = (false, false);
     let mut show = |event: Event| match event {
         Event::Reasoning(piece) if streams => {
             is_reasoning |= !piece.is_empty();
@@ -71,6 +71,7 @@ pub fn generate(
             if std::mem::take(&mut is_reasoning) {
                 output::note("");
             }
+            has_written = true;
             output::stream(piece)
         }
         _ => Ok(()),
@@ -82,12 +83,13 @@ pub fn generate(
         }
         let stops = shown.is_err() || interrupted.load(Ordering::Relaxed);
         if stops { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-    })?;
+    });
     shown?;
-    if streams {
+    // Also before an error, which would otherwise go on the reply's line.
+    if streams && (reply.is_ok() || has_written) {
         output::stream("\n")?;
     }
-    Ok(reply)
+    Ok(reply?)
 }
 
 /// Says how fast a reply came, and why it ended if the model did not end it.

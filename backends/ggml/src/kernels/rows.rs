@@ -13,6 +13,10 @@ const SHORT_SORT: usize = 1024;
 /// Vulkan gives `rms_norm` a workgroup for each step along each axis, and may have only so many.
 const MAX_WORKGROUPS: usize = 65_535;
 
+fn is_vulkan(b: &Builder) -> bool {
+    b.adapter.name.starts_with("Vulkan")
+}
+
 /// The sums of runs of `len` values.
 pub fn sum(b: &mut Builder, x: &Tensor, len: usize) -> Result<RawTensor, Refusal> {
     let x = b.floats(x, [1, 1, x.len() / len, len])?;
@@ -25,6 +29,11 @@ pub fn mean(b: &mut Builder, x: &Tensor) -> Result<RawTensor, Refusal> {
 }
 
 pub fn cumsum(b: &mut Builder, x: &Tensor) -> Result<RawTensor, Refusal> {
+    // Vulkan lays the rows out in a cube of this side, and would write those that fill it up too.
+    let is_whole = |side: &usize| x.rows() <= *side || x.rows().is_multiple_of(*side);
+    if is_vulkan(b) && ![512, 512 * 512].iter().all(is_whole) {
+        return Err(Refusal::because("ggml's Vulkan would write past this many rows"));
+    }
     if x.row_len() > SHORT_SUM {
         b.reduce_precision();
     }
@@ -46,6 +55,9 @@ pub fn sort(
 ) -> Result<RawTensor, Refusal> {
     if b.adapter.ggml.version.is_early() && x.row_len() > SHORT_SORT {
         return Err(Refusal::because("this ggml sorts in quadratic time"));
+    }
+    if is_vulkan(b) && x.row_len() > SHORT_SORT {
+        return Err(Refusal::because("ggml's Vulkan can hang on rows this long"));
     }
     let matrix = b.matrix(x)?;
     let order = b.argsort(matrix, descending.into())?;
