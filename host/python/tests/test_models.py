@@ -21,11 +21,14 @@ def model(registry: opdock.Registry) -> Model:
 
 
 @pytest.mark.parametrize("path", [TINY, TINY / "model.gguf", TINY.with_name("qwen35")])
-def test_logits(cpu: Workspace, path: Path) -> None:
+def test_logits(path: Path) -> None:
+    # The highest levels round a prompt's activations to meet bf16 weights.
+    registry = opdock.Registry(search=False, options={"cpu.level": "portable"})
+    cpu = Workspace(registry, devices=["cpu"])
     expected = json.loads(((path if path.is_dir() else TINY) / "logits.json").read_text())
     tiny = Model(path, workspace=cpu, batch=5, kv_types=("f32", "f32"))
     for _ in range(2):
-        np.testing.assert_allclose(tiny.logits(expected["tokens"]), expected["logits"], atol=0.05)
+        np.testing.assert_allclose(tiny.logits(expected["tokens"]), expected["logits"], atol=1e-3)
 
 
 def test_every_form_of_a_prompt_gives_the_reference_reply(model: Model) -> None:

@@ -55,6 +55,8 @@ def test_ctrl_c_stops_a_run_halfway(cpu: Workspace) -> None:
     kept, ids = graph.state("kept", np.zeros_like(ROWS)), np.arange(512, dtype=np.int32)
     graph.set_rows(kept, slow(graph, graph.constant("x", ROWS)), graph.constant("ids", ids))
     session = cpu.plan(graph, []).compile()
+    # A process that a shell starts in the background ignores the signal.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(SOON, os.kill, [os.getpid(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         session.run()
