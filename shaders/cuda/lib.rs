@@ -1,6 +1,8 @@
 //! The CUDA kernels of opdock, as text: the plugin compiles them for the device that it finds.
 //!
 //! `include/common.cuh` gives the calling convention that they share.
+//!
+//! Its Rust items are internal to opdock, and may change in any release.
 
 #![forbid(unsafe_code)]
 

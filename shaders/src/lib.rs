@@ -1,6 +1,8 @@
 //! The GPU kernels of opdock: the GLSL under `vulkan/`, compiled to SPIR-V by the build.
 //!
 //! `vulkan/include/common.glsl` gives the calling convention that they share.
+//!
+//! Its Rust items are internal to opdock, and may change in any release.
 
 #![forbid(unsafe_code)]
 

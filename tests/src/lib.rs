@@ -13,6 +13,14 @@ use std::path::{Path, PathBuf};
 pub use command::{Opdock, Outcome, opdock};
 pub use needs::{default_model, has_vulkan, skip};
 
+/// The flags for a CPU whose float products are all in f32. The levels above this one round a
+/// prompt's activations to meet bf16 weights, as a product may.
+pub const CPU_IN_F32: &str = if cfg!(target_arch = "x86_64") {
+    "--device cpu --option cpu.level=avx512"
+} else {
+    "--device cpu"
+};
+
 /// The folder that Cargo builds into, such as `target/debug`.
 pub fn build_folder() -> PathBuf {
     let test = std::env::current_exe().expect("a test knows its own path");

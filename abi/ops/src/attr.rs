@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::DType;
-use crate::schema::{OpError, ensure};
+use crate::error::{OpError, ensure};
 
 /// An attribute's value, as it crosses the ABI.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]

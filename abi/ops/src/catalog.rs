@@ -1,6 +1,6 @@
 //! Every op, declared once. `declare.rs` explains the notation; the shape rules are in `rules/`.
 //!
-//! A released op's meaning and defaults never change.
+//! A released op's meaning and defaults never change, nor do its variant of `Op` and its method.
 
 use crate::attr::AttrType;
 use crate::declare::{declare, required, schema};

@@ -81,6 +81,9 @@ macro_rules! declare {
         }
 
         /// An op with its attributes, and a `T` for each input.
+        ///
+        /// A variant never gains a field, nor an attribute's enum a choice. A node that uses a later
+        /// one is a new variant, so a plugin that is built again refuses it, and cannot misread it.
         #[derive(Clone, Debug, PartialEq)]
         #[allow(missing_docs)]
         #[non_exhaustive]

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::schema::{OpError, suggestion};
+use crate::error::{OpError, suggestion};
 
 macro_rules! dtypes {
     ($($(#[$doc:meta])* $variant:ident $name:literal = $code:literal, $len:literal in $bytes:literal;)*) => {

@@ -3,6 +3,7 @@
 use crate::{AttrSchema, DType, SCHEMAS, Schema};
 
 /// The reference page for every op and dtype, in Markdown.
+#[doc(hidden)]
 pub fn manual() -> String {
     let mut page = include_str!("manual.md").to_owned();
     page += "\n## Dtypes\n\n| dtype | code | values in a block | bytes in a block |\n|---|---|---|---|\n";
@@ -30,6 +31,8 @@ fn row(op: &Schema) -> String {
 fn attribute(attr: &AttrSchema) -> String {
     let name = attr.name;
     match ((attr.default)(), attr.kind) {
+        // An f32 that has been widened would show digits that no one wrote.
+        (Some(crate::Attr::Float(default)), _) => format!("`{name}: {}`", default as f32),
         (Some(default), _) => format!("`{name}: {default}`"),
         (None, kind @ crate::AttrKind::Choice(_)) => format!("`{name}` ({kind})"),
         (None, _) => format!("`{name}{}`", if attr.required { "" } else { "?" }),

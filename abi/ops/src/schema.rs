@@ -1,28 +1,7 @@
 //! An op's signature as data, for the code that meets ops by name.
 
+use crate::error::{OpError, ensure, suggestion};
 use crate::{Attr, AttrKind, Attrs, SCHEMAS};
-
-/// Why a node, a type or a name is not valid.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct OpError(String);
-
-impl OpError {
-    /// An error with this message.
-    pub fn new(message: impl Into<String>) -> Self {
-        Self(message.into())
-    }
-}
-
-macro_rules! ensure {
-    ($condition:expr, $($message:tt)*) => {
-        let holds: bool = $condition;
-        if !holds {
-            return Err($crate::OpError::new(format!($($message)*)));
-        }
-    };
-}
-pub(crate) use ensure;
 
 /// The declaration of an op.
 #[derive(Debug)]
@@ -68,6 +47,7 @@ pub struct AttrSchema {
 
 /// A result that is a new version of an input, in the same memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Update {
     /// The index of the input.
     pub input: usize,
@@ -112,6 +92,7 @@ impl Schema {
     }
 
     /// As [`Self::find`], among these ops.
+    #[doc(hidden)]
     pub fn find_among(
         name: &str,
         mut schemas: impl Iterator<Item = &'static Schema> + Clone,
@@ -137,6 +118,7 @@ impl Schema {
     }
 
     /// Refuses surplus inputs and unknown attributes.
+    #[doc(hidden)]
     pub fn admit(&self, inputs: usize, attrs: &Attrs) -> Result<(), OpError> {
         ensure!(
             inputs <= self.inputs.len(),
@@ -158,16 +140,4 @@ impl Schema {
 fn listing<'a>(names: impl Iterator<Item = &'a str>) -> String {
     let names: Vec<_> = names.collect();
     if names.is_empty() { "none".to_owned() } else { format!("`{}`", names.join("`, `")) }
-}
-
-/// The candidate that is spelt most like `name`, if any is close.
-pub fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let name: String = name.chars().take(64).flat_map(char::to_lowercase).collect();
-    let likeness = |candidate: &str| strsim::normalized_damerau_levenshtein(&name, candidate);
-    let best = candidates.into_iter().min_by(|a, b| likeness(b).total_cmp(&likeness(a)))?;
-    (likeness(best) > 0.3).then_some(best)
-}
-
-pub(crate) fn suggestion<'a>(name: &str, candidates: impl Iterator<Item = &'a str>) -> String {
-    nearest(name, candidates).map_or_else(String::new, |best| format!("; did you mean `{best}`?"))
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::str::FromStr;
 
-use crate::schema::{OpError, ensure};
+use crate::error::{OpError, ensure};
 use crate::{DType, Dims};
 
 /// The most axes that a tensor may have.
@@ -155,6 +155,7 @@ pub fn axis_index(axis: i64, rank: usize) -> Result<usize, OpError> {
 }
 
 /// What NumPy's `start:stop` selects from an axis of this extent.
+#[doc(hidden)]
 pub fn slice_range(start: i64, stop: i64, extent: usize) -> Range<usize> {
     let extent = extent as i64;
     let clamp = |at: i64| (if at < 0 { at + extent } else { at }).clamp(0, extent) as usize;

@@ -30,6 +30,7 @@ pub enum ErrorKind {
 /// A failed call.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, serde::Serialize, serde::Deserialize)]
 #[error("{message}")]
+#[non_exhaustive]
 pub struct Error {
     /// What went wrong.
     pub kind: ErrorKind,
@@ -72,6 +73,7 @@ impl Error {
 
 /// Why a device does not take a node. Users read it in plans and in `opdock ops`.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum Refusal {
     /// The op is not implemented.
     #[error("no kernel for this op")]

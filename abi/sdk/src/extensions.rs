@@ -101,6 +101,7 @@ pub trait Async: Device {
 
 /// How a profiled run treats groups that could overlap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
 pub enum ProfileMode {
     /// Each group runs alone, so that its time is its own.
     Serial,

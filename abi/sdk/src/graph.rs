@@ -9,6 +9,7 @@ use crate::{BufferId, Refusal};
 
 /// Who else uses a tensor's storage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
 pub enum Role {
     /// No one outside this subgraph.
     Intermediate,

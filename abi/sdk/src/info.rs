@@ -52,6 +52,7 @@ pub struct HostImport {
 
 /// What a device's buffers can do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
 pub struct BufferInfo {
     /// A power of two. Every storage starts at a multiple of it and is padded to one. Kernels may
     /// read the padding, but leave it as it is.
@@ -66,6 +67,7 @@ pub struct BufferInfo {
 
 /// A device, before it is opened.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
 pub struct DeviceInfo {
     /// What its maker calls it.
     pub name: String,
@@ -87,7 +89,15 @@ pub struct DeviceInfo {
 
 impl DeviceInfo {
     /// A device with one heap, whose buffers are aligned to 64 bytes and reached only by `write` and
-    /// `read`. Set the other fields with `..DeviceInfo::new(…)`.
+    /// `read`. Assign to the fields that differ:
+    ///
+    /// ```
+    /// # use opdock_sdk::{DeviceInfo, DeviceKind, Heap};
+    /// let heap = Heap { size: 8 << 30, free: 6 << 30, is_host_ram: false };
+    /// let mut info = DeviceInfo::new("Mine", DeviceKind::DiscreteGpu, heap);
+    /// info.driver = "mine 1.2".to_owned();
+    /// info.buffers.alignment = 256;
+    /// ```
     pub fn new(name: &str, kind: DeviceKind, heap: Heap) -> Self {
         let buffers = BufferInfo {
             alignment: 64,
@@ -104,6 +114,7 @@ impl DeviceInfo {
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
 )]
+#[non_exhaustive]
 pub enum Usage {
     /// Intermediates and scratch.
     Work,
@@ -119,6 +130,7 @@ pub enum Usage {
 
 /// How exactly a device computes a node that it supports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
 pub enum Precision {
     /// As the op's definition demands.
     Full,

@@ -78,6 +78,7 @@ impl OpInfo {
 /// A standard op in a decomposition. Values are numbered from 0: the node's inputs, then each result
 /// of each step. The last values are the node's results.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
 pub struct Step {
     /// The op's name.
     pub op: String,

@@ -18,6 +18,7 @@ fn hash_of(value: impl Hash) -> u64 {
 }
 
 /// A folder of what a plugin has compiled. Any number of processes may share it.
+#[doc(hidden)]
 pub struct Store {
     folder: PathBuf,
 }

@@ -5,6 +5,7 @@ use crate::{DType, Tensor, TensorType};
 /// Values to be summed along their last axis, into dense f32.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub struct RowSums {
     /// Its rank may be twice that of a tensor.
     pub ty: TensorType,
@@ -15,6 +16,7 @@ pub struct RowSums {
 impl Tensor {
     /// The passes that add up its tiles of this shape, which is not empty. The first reads this
     /// tensor, and each other the result of the one before. There is at least one.
+    #[doc(hidden)]
     pub fn tile_sums(&self, tile: &[usize]) -> Vec<RowSums> {
         let tile = [&vec![1; self.rank() - tile.len()], tile].concat();
         // Each axis becomes two, as (extent, stride): where in the tile, and which tile.

@@ -23,10 +23,7 @@ impl Buffer {
             Error::out_of_memory(format!("cannot allocate {size} bytes: {cause}"))
         })?;
         let start = map.as_ptr().addr().wrapping_neg() % alignment;
-        #[cfg(target_os = "linux")]
-        if let Err(cause) = map.advise(memmap2::Advice::HugePage) {
-            tracing::debug!("no huge pages: {cause}");
-        }
+        crate::platform::prefer_huge_pages(&map);
         let map = MmapRaw::from(map);
         Ok(Self { start: Address(map.as_mut_ptr().wrapping_add(start)), _map: Some(map) })
     }

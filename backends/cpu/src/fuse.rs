@@ -1,7 +1,7 @@
 //! Finds the groups of nodes that run as one product, and reads such a group back.
 //!
 //! ```text
-//! [rms_norm → mul] ─┬→ mul_mat [→ add]            A group is any number of products of one
+//! [rms_norm → mul] ─┬→ mul_mat [→ add]            A group is up to eight products of one
 //!                   ├→ mul_mat ─┬→ swiglu [→ add]  input, or of `mul_mat_id` with the same ids.
 //!                   └→ mul_mat ─┘                 Only its last results are ever written.
 //! ```
@@ -15,6 +15,12 @@ use opdock_sdk::{Binary, DType, Fusion, Matcher, Node, Op, Refusal, Tensor};
 use crate::kernels::mul_mat::{Matrix, Output, Products};
 use crate::program::Program;
 
+const MAX_PRODUCTS: usize = 8;
+/// A group's results are all live at once, where apart they might have taken turns in memory. So
+/// those beside the largest may be only this many times the input, or else [`SMALL_BYTES`].
+const MAX_GROWTH: usize = 8;
+const SMALL_BYTES: usize = 1 << 20;
+
 /// Every node's group, in running order.
 pub fn groups(nodes: &[Node]) -> Vec<Fusion> {
     let mut matcher = Matcher::new(nodes);
@@ -23,15 +29,20 @@ pub fn groups(nodes: &[Node]) -> Vec<Fusion> {
             continue;
         }
         let mut siblings = matcher.siblings(start, 1);
-        siblings.retain(|&other| is_alike(&nodes[start], &nodes[other]));
+        siblings.retain(|&other| other >= start && is_alike(&nodes[start], &nodes[other]));
+        siblings.truncate(MAX_PRODUCTS);
+        let (all, pair) = (&siblings[..], &siblings[..siblings.len().min(2)]);
         // The largest group that is valid, of these.
-        let attempts = [(&siblings[..], true), (&siblings[..], false), (&[start][..], true)];
+        let attempts = [(all, true), (all, false), (pair, true), (&[start][..], true)];
         for (products, with_ends) in attempts {
             let mut group = grow(&matcher, products, with_ends);
             group.sort_unstable();
             group.dedup();
             let members: Vec<_> = group.iter().map(|&node| &nodes[node]).collect();
-            let Some(read) = read(&members).filter(|_| group.len() > 1) else { continue };
+            let Some(read) = read(&members).filter(|read| group.len() > 1 && is_modest(read))
+            else {
+                continue;
+            };
             let written =
                 |tensor: &&Tensor| read.outputs.iter().any(|output| output.out == *tensor);
             let unwritten: Vec<_> = members
@@ -42,7 +53,7 @@ pub fn groups(nodes: &[Node]) -> Vec<Fusion> {
             let elided = unwritten.iter().map(|tensor| tensor.storage).collect();
             let label = members.iter().map(|node| node.op.as_str()).collect::<Vec<_>>().join("+");
             if unwritten.iter().all(|tensor| matcher.is_internal(tensor, &group))
-                && matcher.fuse(Fusion { label, elided, ..Fusion::new(group, 0) })
+                && matcher.fuse(Fusion::new(group, 0).with_label(label).with_elided(elided))
             {
                 break;
             }
@@ -89,6 +100,12 @@ fn grow(matcher: &Matcher, products: &[usize], with_ends: bool) -> Vec<usize> {
         group.extend(gated.into_iter().chain(matcher.next(gated.unwrap_or(product), "add")));
     }
     group
+}
+
+fn is_modest(products: &Products) -> bool {
+    let sizes = products.outputs.iter().map(|output| output.out.bytes());
+    let beside_largest = sizes.clone().sum::<usize>() - sizes.max().unwrap_or(0);
+    beside_largest <= SMALL_BYTES.max(MAX_GROWTH * size_of::<f32>() * products.x.len())
 }
 
 /// The weights, input and ids of a product.

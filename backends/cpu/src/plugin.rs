@@ -3,8 +3,7 @@
 use std::num::NonZero;
 
 use opdock_sdk::{
-    BufferInfo, DeviceInfo, DeviceKind, Error, Heap, HostImport, OptionInfo, Options, Plugin,
-    Result,
+    DeviceInfo, DeviceKind, Error, Heap, HostImport, OptionInfo, Options, Plugin, Result,
 };
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
@@ -58,7 +57,7 @@ fn levels_up_to(cap: &str) -> Result<usize> {
 /// One thread for each physical core that the affinity mask and the cgroup's quota allow.
 fn default_threads() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, NonZero::get);
-    allowed.min(System::physical_core_count().unwrap_or(allowed)).clamp(1, MAX_THREADS)
+    allowed.min(crate::platform::allowed_cores().unwrap_or(allowed)).clamp(1, MAX_THREADS)
 }
 
 impl Plugin for Cpu {
@@ -93,23 +92,16 @@ impl Plugin for Cpu {
         let (size, free) = (size as usize, system.available_memory().min(room) as usize);
         let brand =
             system.cpus().first().map(|cpu| cpu.brand().trim()).filter(|brand| !brand.is_empty());
-        Ok(vec![DeviceInfo {
-            name: brand.unwrap_or(std::env::consts::ARCH).to_owned(),
-            kind: DeviceKind::Cpu,
-            uuid: None,
-            driver: format!("opdock-cpu {}", Self::VERSION),
-            features: vec![
-                format!("level={}", self.level().0),
-                format!("threads={}", self.threads),
-            ],
-            heaps: vec![Heap { size, free, is_host_ram: true }],
-            buffers: BufferInfo {
-                alignment: align_of::<Line>(),
-                max_size: size,
-                host_visible: true,
-                host_import: Some(HostImport { alignment: 64, file_mappings: true }),
-            },
-        }])
+        let heap = Heap { size, free, is_host_ram: true };
+        let mut info =
+            DeviceInfo::new(brand.unwrap_or(std::env::consts::ARCH), DeviceKind::Cpu, heap);
+        info.driver = format!("opdock-cpu {}", Self::VERSION);
+        info.features =
+            vec![format!("level={}", self.level().0), format!("threads={}", self.threads)];
+        info.buffers.alignment = align_of::<Line>();
+        info.buffers.host_visible = true;
+        info.buffers.host_import = Some(HostImport { alignment: 64, file_mappings: true });
+        Ok(vec![info])
     }
 
     fn open(&self, index: usize, options: &Options) -> Result<CpuDevice> {

@@ -10,6 +10,7 @@ use opdock_sdk::{
 
 use crate::compiler::{Compiler, Functions, Nvrtc};
 use crate::driver::adapter::{Adapter, Caps};
+use crate::driver::context::Entered;
 use crate::driver::memory::Buffer;
 use crate::driver::stream::Stream;
 use crate::driver::transfers::{Read, STAGING_BYTES, Transfers};
@@ -37,7 +38,7 @@ pub struct CudaDevice {
 impl CudaDevice {
     pub fn open(adapter: &Adapter, nvrtc: &Arc<Nvrtc>, settings: Settings) -> Result<Self> {
         let context = adapter.context()?;
-        context.enter()?;
+        let _entered = context.enter()?;
         let (stream, caps) = (Stream::new(&context)?, Caps::new(adapter, &settings));
         let compiler = Compiler::new(nvrtc, caps.architecture, settings.cache_dir.clone());
         Ok(Self {
@@ -51,13 +52,13 @@ impl CudaDevice {
         })
     }
 
-    fn enter(&self) -> Result<()> {
+    fn enter(&self) -> Result<Entered> {
         self.stream.context.enter()
     }
 
     /// Lets queued work end before something is dropped. The next call reports a lost device.
     fn drain(&self) {
-        let _ = self.enter().and_then(|()| self.stream.wait());
+        let _ = self.enter().and_then(|_entered| self.stream.wait());
     }
 }
 
@@ -67,7 +68,7 @@ impl Device for CudaDevice {
     type Executable = Executable;
 
     fn allocate(&mut self, size: usize, usage: Usage) -> Result<Buffer> {
-        self.enter()?;
+        let _entered = self.enter()?;
         let buffer = match usage {
             Usage::Download if PINNED_RESULTS.contains(&size) => {
                 Buffer::pinned(&self.stream.context, size)
@@ -83,12 +84,12 @@ impl Device for CudaDevice {
     }
 
     fn write(&mut self, buffer: &Buffer, offset: usize, data: &[u8]) -> Result<()> {
-        self.enter()?;
+        let _entered = self.enter()?;
         self.transfers.write(&self.stream, buffer, offset, data)
     }
 
     fn read(&mut self, buffer: &Buffer, offset: usize, out: &mut [u8]) -> Result<()> {
-        self.enter()?;
+        let _entered = self.enter()?;
         self.transfers.read(&self.stream, buffer, offset, out)
     }
 
@@ -102,7 +103,7 @@ impl Device for CudaDevice {
         buffers: &Buffers<Buffer>,
         cancel: Cancel,
     ) -> Result<Executable> {
-        self.enter()?;
+        let _entered = self.enter()?;
         let mut kernels = Vec::new();
         for group in &subgraph.groups {
             kernels
@@ -118,19 +119,22 @@ impl Device for CudaDevice {
         let error_word = error_words.pop().expect("a page holds words");
         let mut executable =
             Executable::new(stream, functions, &kernels, buffers, error_word, caps, cancel)?;
-        if settings.graphs {
-            executable.record(stream)?;
+        if settings.graphs
+            && let Err(error) = executable.record(stream)
+        {
+            self.release(executable);
+            return Err(error);
         }
         Ok(executable)
     }
 
     fn run(&mut self, executable: &mut Executable, cancel: Cancel) -> Result<()> {
-        self.enter()?;
+        let _entered = self.enter()?;
         executable.run(&self.stream, cancel)
     }
 
     fn wait(&mut self, executable: &mut Executable) -> Result<()> {
-        self.enter()?;
+        let _entered = self.enter()?;
         executable.wait(&self.stream)
     }
 
@@ -158,7 +162,7 @@ impl PackWeights for CudaDevice {
         first_row: usize,
         rows: &[u8],
     ) -> Result<()> {
-        self.enter()?;
+        let _entered = self.enter()?;
         let Self { stream, transfers, functions, unpacked, .. } = self;
         let landing = match unpacked {
             Some(landing) => landing,
@@ -185,7 +189,7 @@ impl PackWeights for CudaDevice {
 
 impl Import for CudaDevice {
     unsafe fn import(&mut self, memory: HostMemory) -> Result<Buffer> {
-        self.enter()?;
+        let _entered = self.enter()?;
         // SAFETY: the caller keeps the memory mapped.
         unsafe { Buffer::register(&self.stream.context, memory) }
     }
@@ -195,19 +199,19 @@ impl Async for CudaDevice {
     type Ticket = Read;
 
     fn start_read(&mut self, buffer: &Buffer, offset: usize, len: usize) -> Result<Read> {
-        self.enter()?;
+        let _entered = self.enter()?;
         self.transfers.start_read(&self.stream, buffer, offset, len)
     }
 
     fn finish_read(&mut self, read: Read, out: &mut [u8]) -> Result<()> {
-        self.enter()?;
+        let _entered = self.enter()?;
         self.transfers.finish_read(read, out)
     }
 }
 
 impl Profile for CudaDevice {
     fn profile(&mut self, executable: &mut Executable, _: ProfileMode) -> Result<Vec<Timing>> {
-        self.enter()?;
+        let _entered = self.enter()?;
         executable.timings(&self.stream)
     }
 }

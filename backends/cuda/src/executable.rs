@@ -123,7 +123,6 @@ impl Executable {
         let counters = (all_counters > 0)
             .then(|| Buffer::on_device(&stream.context, all_counters))
             .transpose()?;
-        counters.iter().try_for_each(|counters| stream.clear(counters))?;
 
         let address = |buffer: Option<&Buffer>| buffer.map_or(0, |buffer| buffer.address);
         let base = |index: usize, memory| {
@@ -156,6 +155,8 @@ impl Executable {
             let argument = launch.argument(header, |memory| base(index, memory), is_settled)?;
             bound.push(Bound { function, grid: launch.grid, argument, group });
         }
+        // No failure comes after this, to free the counters under it.
+        counters.iter().try_for_each(|counters| stream.clear(counters))?;
         error_word.take();
         Ok(Self {
             pieces: pieces(launches.iter().map(|&(launch, ..)| launch), caps),
@@ -200,10 +201,15 @@ impl Executable {
                 self.error_word.take();
                 return Err(cancelled);
             }
-            match &piece.graph {
+            let queued = match &piece.graph {
                 // SAFETY: as in `queue`.
-                Some(graph) => unsafe { stream.replay(graph) }?,
-                None => self.queue(stream, &self.launches[piece.launches.clone()])?,
+                Some(graph) => unsafe { stream.replay(graph) },
+                None => self.queue(stream, &self.launches[piece.launches.clone()]),
+            };
+            if queued.is_err() {
+                // No `wait` follows a failed run, and earlier launches may have started.
+                let _ = self.wait(stream);
+                return queued;
             }
         }
         Ok(())
@@ -221,12 +227,12 @@ impl Executable {
     /// Runs once, with an event after each group. Groups then do not overlap.
     pub fn timings(&mut self, stream: &Stream) -> Result<Vec<Timing>> {
         let (mut events, mut groups) = (vec![stream.mark()?], Vec::new());
-        for launches in self.launches.chunk_by(|a, b| a.group == b.group) {
+        let queued = self.launches.chunk_by(|a, b| a.group == b.group).try_for_each(|launches| {
             self.queue(stream, launches)?;
-            events.push(stream.mark()?);
             groups.push(launches[0].group);
-        }
-        self.wait(stream)?;
+            stream.mark().map(|event| events.push(event))
+        });
+        queued.and(self.wait(stream))?;
         let timing = |(index, group): (usize, usize)| {
             Ok(Timing {
                 groups: group..group + 1,

@@ -89,7 +89,7 @@ fn fuse_from(matcher: &mut Matcher, start: usize, caps: &Caps) {
                 && nodes.iter().all(|node| !node.output().is_empty())
                 && let Ok(kernel) = select(&nodes, tag, caps)
                 && let Some(elided) = elided(matcher, &group, &kernel)
-                && matcher.fuse(Fusion { elided, ..Fusion::new(group, tag) })
+                && matcher.fuse(Fusion::new(group, tag).with_elided(elided))
             {
                 return;
             }

@@ -4,6 +4,8 @@
 //! `kernels/`. `compiler/` specialises their sources for the device, `schedule` says which launches
 //! may overlap, and `executable` records them once, as CUDA graphs. Only `driver/` calls CUDA, and
 //! it loads the libraries when they are first needed.
+//!
+//! Its Rust items are internal to opdock, and may change in any release.
 
 mod budget;
 mod compiler;
@@ -22,9 +24,7 @@ mod tests;
 
 use std::sync::{Arc, OnceLock};
 
-use opdock_sdk::{
-    BufferInfo, DeviceInfo, DeviceKind, Error, HostImport, OptionInfo, Options, Plugin, Result,
-};
+use opdock_sdk::{DeviceInfo, DeviceKind, Error, HostImport, OptionInfo, Options, Plugin, Result};
 
 use crate::compiler::Nvrtc;
 use crate::device::CudaDevice;
@@ -83,24 +83,16 @@ fn describe(adapter: &Adapter, settings: &Settings) -> Result<DeviceInfo> {
     let heap = budget::heap(adapter)?;
     let import =
         HostImport { alignment: adapter.page_bytes, file_mappings: adapter.registers_files };
-    Ok(DeviceInfo {
-        name: adapter.name.clone(),
-        kind: if adapter.is_integrated {
-            DeviceKind::IntegratedGpu
-        } else {
-            DeviceKind::DiscreteGpu
-        },
-        uuid: Some(adapter.uuid),
-        driver: format!("CUDA {}", adapter.driver),
-        features,
-        heaps: vec![heap],
-        buffers: BufferInfo {
-            alignment: ALIGNMENT,
-            max_size: heap.size / ALIGNMENT * ALIGNMENT,
-            host_visible: false,
-            host_import: (adapter.registers && settings.host_import).then_some(import),
-        },
-    })
+    let kind =
+        if adapter.is_integrated { DeviceKind::IntegratedGpu } else { DeviceKind::DiscreteGpu };
+    let mut info = DeviceInfo::new(&adapter.name, kind, heap);
+    info.uuid = Some(adapter.uuid);
+    info.driver = format!("CUDA {}", adapter.driver);
+    info.features = features;
+    info.buffers.alignment = ALIGNMENT;
+    info.buffers.max_size = heap.size / ALIGNMENT * ALIGNMENT;
+    info.buffers.host_import = (adapter.registers && settings.host_import).then_some(import);
+    Ok(info)
 }
 
 impl Cuda {

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, CString};
 use std::sync::Arc;
 
-use opdock_sdk::{BufferInfo, DeviceInfo, DeviceKind, Error, Heap, HostImport, Result, TensorType};
+use opdock_sdk::{DeviceInfo, DeviceKind, Error, Heap, HostImport, Result, TensorType};
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use crate::library::api::{self, AddServer, Properties, RawBufferType, RawDevice, RawRegistry};
@@ -94,22 +94,14 @@ impl Adapter {
         // SAFETY: the buffer type lasts as long as ggml.
         let max_size = unsafe { (self.ggml.api.backend_buft_get_max_size)(self.buffer_type) };
         let alignment = if self.is_host { self.alignment } else { PAGE };
-        DeviceInfo {
-            name: self.description.clone(),
-            kind: self.kind,
-            uuid: None,
-            driver: format!("ggml {}, {}", self.ggml.version, self.name),
-            features: Vec::new(),
-            heaps: vec![heap],
-            buffers: BufferInfo {
-                alignment: self.alignment,
-                max_size: max_size.min(heap.size) / self.alignment * self.alignment,
-                host_visible: self.is_host,
-                host_import: self
-                    .imports()
-                    .then_some(HostImport { alignment, file_mappings: true }),
-            },
-        }
+        let mut info = DeviceInfo::new(&self.description, self.kind, heap);
+        info.driver = format!("ggml {}, {}", self.ggml.version, self.name);
+        info.buffers.alignment = self.alignment;
+        info.buffers.max_size = max_size.min(heap.size) / self.alignment * self.alignment;
+        info.buffers.host_visible = self.is_host;
+        info.buffers.host_import =
+            self.imports().then_some(HostImport { alignment, file_mappings: true });
+        info
     }
 
     fn heap(&self) -> Heap {

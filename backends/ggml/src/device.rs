@@ -138,9 +138,8 @@ impl Device for GgmlDevice {
 impl Prepare for GgmlDevice {
     /// Each node stays alone, and gets scratch for the ops that it takes to say it.
     fn prepare(&mut self, nodes: &[Node]) -> Result<Vec<Fusion>> {
-        let alone = |(index, node)| {
-            Ok(Fusion { scratch: self.select(node)?.scratch, ..Fusion::new([index], 0) })
-        };
+        let alone =
+            |(index, node)| Ok(Fusion::new([index], 0).with_scratch(self.select(node)?.scratch));
         nodes.iter().enumerate().map(alone).collect()
     }
 }

@@ -4,6 +4,8 @@
 //! ggml's ops, through a `builder/` that knows what ggml asserts. `select` does that with no memory,
 //! and asks the backend about each op; `executable` does it again over the host's buffers. Indices
 //! reach ggml only as `tables`, which are checked and rewritten in each run.
+//!
+//! Its Rust items are internal to opdock, and may change in any release.
 
 mod adapter;
 mod buffer;

@@ -226,7 +226,12 @@ impl Executable {
             }
             // SAFETY: the host keeps the buffers and the device alive for as long as the
             // executable, which owns the rest. Shaders stay inside the spans that kernels declare.
-            unsafe { self.submissions[index].submit() }?;
+            let submitted = unsafe { self.submissions[index].submit() };
+            if submitted.is_err() {
+                // No `wait` follows a failed run. The write lets earlier submissions end.
+                let _ = queue.write(&self.error_word, 0, &[0; 4]);
+                return submitted;
+            }
         }
         Ok(())
     }
@@ -264,8 +269,8 @@ impl Executable {
         mode: ProfileMode,
     ) -> Result<Vec<Timing>> {
         let stages = match mode {
-            ProfileMode::Serial => self.serial_stages(),
             ProfileMode::Overlapped => stages(&self.footprints),
+            _ => self.serial_stages(),
         };
         let timestamps = Timestamps::new(gpu, stages.len() + 1)?;
         let timed = self.record_stages(gpu, pipelines, &stages, Some(&timestamps))?;

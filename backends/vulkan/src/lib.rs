@@ -3,6 +3,8 @@
 //! `select` turns a node, and `fuse` a group of nodes, into the dispatches of a kernel from
 //! `kernels/`. `schedule` orders all of a subgraph's dispatches between as few barriers as it can,
 //! and `executable` records them once. Only `driver/` calls Vulkan.
+//!
+//! Its Rust items are internal to opdock, and may change in any release.
 
 mod device;
 mod dispatch;
@@ -15,13 +17,13 @@ mod profile;
 mod schedule;
 mod select;
 mod settings;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
 use ash::vk::PhysicalDeviceType;
-use opdock_sdk::{
-    BufferInfo, DeviceInfo, DeviceKind, Error, Heap, OptionInfo, Options, Plugin, Result,
-};
+use opdock_sdk::{DeviceInfo, DeviceKind, Error, Heap, OptionInfo, Options, Plugin, Result};
 
 use crate::device::VulkanDevice;
 use crate::driver::adapter::Adapter;
@@ -81,28 +83,22 @@ fn describe(adapter: &Adapter) -> DeviceInfo {
     let mut features = vec![format!("subgroup{}", caps.subgroup_size)];
     features.extend(optional.iter().filter(|(_, has)| *has).map(|(name, _)| name.to_string()));
     let (size, free) = heap_size_and_free(adapter);
-    DeviceInfo {
-        name: adapter.name.clone(),
-        kind: match adapter.properties.device_type {
-            PhysicalDeviceType::CPU => DeviceKind::Software,
-            PhysicalDeviceType::INTEGRATED_GPU => DeviceKind::IntegratedGpu,
-            _ => DeviceKind::DiscreteGpu,
-        },
-        uuid: Some(adapter.uuid),
-        driver: adapter.driver.clone(),
-        features,
-        heaps: vec![Heap {
-            size: size as usize,
-            free: free as usize,
-            is_host_ram: adapter.is_unified() && size <= installed_ram(),
-        }],
-        buffers: BufferInfo {
-            alignment: if caps.software { LEAST_ALIGNMENT } else { ALIGNMENT },
-            max_size: adapter.max_buffer_bytes.min(size) as usize / ALIGNMENT * ALIGNMENT,
-            host_visible: adapter.is_unified(),
-            host_import: adapter.host_import,
-        },
-    }
+    let is_host_ram = adapter.is_unified() && size <= installed_ram();
+    let heap = Heap { size: size as usize, free: free as usize, is_host_ram };
+    let kind = match adapter.properties.device_type {
+        PhysicalDeviceType::CPU => DeviceKind::Software,
+        PhysicalDeviceType::INTEGRATED_GPU => DeviceKind::IntegratedGpu,
+        _ => DeviceKind::DiscreteGpu,
+    };
+    let mut info = DeviceInfo::new(&adapter.name, kind, heap);
+    info.uuid = Some(adapter.uuid);
+    info.driver = adapter.driver.clone();
+    info.features = features;
+    info.buffers.alignment = if caps.software { LEAST_ALIGNMENT } else { ALIGNMENT };
+    info.buffers.max_size = adapter.max_buffer_bytes.min(size) as usize / ALIGNMENT * ALIGNMENT;
+    info.buffers.host_visible = adapter.is_unified();
+    info.buffers.host_import = adapter.host_import;
+    info
 }
 
 impl Plugin for Vulkan {

@@ -1,6 +1,8 @@
 //! The plugins that ship inside opdock, as bytes.
 //!
 //! None of their code is linked in: the runtime opens them with `dlopen`, like anyone's.
+//!
+//! Its Rust items are internal to opdock, and may change in any release.
 #![forbid(unsafe_code)]
 
 /// Each plugin's name and shared library.

@@ -1,10 +1,10 @@
 //! Texts, arrays and results as C passes them, checked for all that can be checked.
 
-use std::ffi::{CStr, CString, OsStr, c_char};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::{CStr, CString, c_char};
 use std::path::Path;
 
 use crate::error::{Result, invalid};
+use crate::platform::path_of;
 
 /// `const char *`: null, or ends with a NUL and lasts for the call. Only C makes one.
 #[repr(transparent)]
@@ -89,10 +89,6 @@ pub unsafe fn bytes_mut<'a>(data: *mut u8, len: usize, what: &str) -> Result<&'a
 
 pub fn utf8<'a>(bytes: &'a [u8], what: &str) -> Result<&'a str> {
     str::from_utf8(bytes).map_err(|cause| invalid!("`{what}` is not UTF-8: {cause}"))
-}
-
-pub fn path_of(bytes: &[u8]) -> &Path {
-    OsStr::from_bytes(bytes).as_ref()
 }
 
 /// The text for C, with any NUL in it spelt out.

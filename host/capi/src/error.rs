@@ -83,7 +83,7 @@ impl From<opdock_models::Error> for Error {
             File { .. } => Self::new(Status::FILE, error),
             Hub { .. } => Self::new(Status::DOWNLOAD, error),
             // Its own message names a flag of the command.
-            ContextFull { tokens, context, limit: None } => {
+            ContextFull { tokens, context, limit: None, .. } => {
                 let cause = format!("{tokens} tokens do not fit in a context of {context}");
                 Self::new(Status::CONTEXT_FULL, cause + "; raise the option \"context\"")
             }

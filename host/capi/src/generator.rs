@@ -44,10 +44,10 @@ impl Wishes {
     fn with(self, mut options: Reader) -> Result<Self> {
         let max_tokens = options.count("max_tokens", 0)?.unwrap_or(self.max_tokens);
         let mut sampling = self.sampling;
-        sampling.temperature =
-            options.number("temperature", f32::MAX)?.unwrap_or(sampling.temperature);
+        sampling.temperature = options.number("temperature")?.unwrap_or(sampling.temperature);
         sampling.top_k = options.count("top_k", 0)?.unwrap_or(sampling.top_k);
-        sampling.top_p = options.number("top_p", 1.0)?.unwrap_or(sampling.top_p);
+        sampling.top_p = options.number("top_p")?.unwrap_or(sampling.top_p);
+        sampling.check()?;
         let seed = options.integer("seed")?.map(|seed| seed as u64);
         let seed = seed.or(self.is_seeded.then_some(sampling.seed));
         sampling.seed = seed.unwrap_or_else(|| RandomState::new().hash_one(0));
@@ -73,8 +73,8 @@ handle!(Generator, "opdock_generator", opdock_generator_free(generator));
 
 impl Generator {
     fn new(workspace: &Workspace, model: &Model, mut options: Reader) -> Result<Self> {
-        let mut sizes =
-            ContextOptions { length: options.count("context", 1)?, ..Default::default() };
+        let mut sizes = ContextOptions::default();
+        sizes.length = options.count("context", 1)?;
         sizes.batch = options.count("batch", 1)?.unwrap_or(sizes.batch);
         for (dtype, name) in sizes.kv_types.iter_mut().zip(["key_type", "value_type"]) {
             *dtype = options.text(name)?.map_or(Ok(*dtype), |text| text.parse())?;
@@ -85,7 +85,7 @@ impl Generator {
         workspace.monitor.check()?;
         let context = workspace.enter(|inner| {
             let mut context = model.inner.context(inner.clone(), sizes)?;
-            context.prepare(1, workspace.monitor.preparing())?;
+            context.prepare(1, |progress| workspace.monitor.prepared(progress))?;
             Ok(context)
         })?;
         let (tokenizer, workspace) = (model.tokenizer.clone(), workspace.clone());
@@ -112,12 +112,11 @@ impl Generator {
             monitor.count(Stage::REPLY, tokens, max_tokens);
             if goes_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         };
-        let mut preparing = monitor.preparing();
         let report = |event: Event| {
             match event {
                 Event::Text(text) => return send(Channel::ANSWER, text),
                 Event::Reasoning(text) => return send(Channel::REASONING, text),
-                Event::Preparing(progress) => preparing(progress),
+                Event::Preparing(progress) => monitor.prepared(progress),
                 Event::Prompt { done, total } => monitor.count(Stage::PROMPT, done, total),
                 _ => {}
             }

@@ -16,6 +16,7 @@ mod model;
 mod monitor;
 mod options;
 mod plan;
+mod platform;
 mod registry;
 mod session;
 mod workspace;

@@ -60,16 +60,12 @@ impl Monitor {
         self.report(stage, "", done as u64, total as u64);
     }
 
-    /// Reports on plans that are loaded and compiled, one after another.
-    pub fn preparing(&self) -> impl FnMut(Progress) {
-        let mut loaded = 0;
-        move |Progress { done, total, compiled, steps, .. }| {
-            if done < total || done > loaded {
-                self.count(Stage::LOAD, done, total);
-            } else {
-                self.count(Stage::COMPILE, compiled, steps);
-            }
-            loaded = if compiled == steps && compiled > 0 { 0 } else { done };
+    /// Reports on a plan that is being loaded and compiled.
+    pub fn prepared(&self, Progress { stage, done, total, .. }: Progress) {
+        match stage {
+            opdock::Stage::Load => self.count(Stage::LOAD, done, total),
+            opdock::Stage::Compile => self.count(Stage::COMPILE, done, total),
+            _ => {}
         }
     }
 

@@ -6,9 +6,10 @@ use std::sync::RwLock;
 
 use opdock::{Attr, Attrs};
 
-use crate::arguments::{Text, array, path_of, utf8};
+use crate::arguments::{Text, array, utf8};
 use crate::error::{Error, Result, Status, guard, invalid};
 use crate::handle::{Const, Mut, New, handle, unless_busy};
+use crate::platform::path_of;
 
 #[derive(Default)]
 pub struct Options(RwLock<Vec<(String, Setting)>>);
@@ -124,16 +125,11 @@ impl Reader {
         })
     }
 
-    /// A number from 0 to `most`.
-    pub fn number(&mut self, name: &'static str, most: f32) -> Result<Option<f32>> {
-        let range = if most == f32::MAX { "0 or more".into() } else { format!("0 to {most}") };
-        self.read(name, &format!("a number, {range}"), |setting| {
-            let number = match *setting {
-                Setting::Plain(Attr::Float(number)) => number as f32,
-                Setting::Plain(Attr::Int(integer)) => integer as f32,
-                _ => return None,
-            };
-            (0.0..=most).contains(&number).then_some(number)
+    pub fn number(&mut self, name: &'static str) -> Result<Option<f32>> {
+        self.read(name, "a number", |setting| match *setting {
+            Setting::Plain(Attr::Float(number)) => Some(number as f32),
+            Setting::Plain(Attr::Int(integer)) => Some(integer as f32),
+            _ => None,
         })
     }
 

@@ -70,7 +70,7 @@ extern "C" fn opdock_plan_compile(
         let plan = plan.get("plan")?;
         let (workspace, ports) = (plan.workspace.clone(), plan.ports.clone());
         workspace.monitor.check()?;
-        let report = workspace.monitor.preparing();
+        let report = |progress| workspace.monitor.prepared(progress);
         let inner = workspace.enter(|_| Ok(plan.inner.compile_with(report)?))?;
         Ok(Session { inner: Mutex::new(inner), workspace, ports })
     };

@@ -44,13 +44,10 @@ impl Workspace {
 fn policy(mut options: Reader, monitor: &Monitor) -> Result<Policy> {
     const LIMIT: &str = "memory_limit.";
 
-    let mut policy = Policy {
-        devices: options.texts("devices")?,
-        prefer: options.text("prefer")?,
-        explain: options.flag("explain")?.unwrap_or(false),
-        canceller: Some(monitor.canceller.clone()),
-        ..Policy::default()
-    };
+    let mut policy = Policy::default().with_canceller(monitor.canceller.clone());
+    policy.devices = options.texts("devices")?;
+    policy.prefer = options.text("prefer")?;
+    policy.explain = options.flag("explain")?.unwrap_or(false);
     for (name, bytes) in options.matching("memory_limit.DEVICE", |name| name.starts_with(LIMIT)) {
         policy.memory_limits.push((name[LIMIT.len()..].to_owned(), bytes.count(&name)?));
     }

@@ -20,14 +20,14 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
     let registry = opdock::Registry::builder().plugin(library).build()?;
     println!("{device}: {}", registry.device(device)?.info().features.join(" "));
-    let target = Target::new(&registry, device, Vec::new());
+    let target = Target::new(&registry, device);
     let mut cases = cases::all(SEED, false);
     if let Some(count) = sample {
         cases = cases::sample(cases, count, SEED);
     }
     let (mut passed, mut failed) = (0, 0);
     for case in &cases {
-        match target.check(case, || ()) {
+        match target.check(case) {
             Verdict::Passed => passed += 1,
             Verdict::Unsupported(_) => {}
             Verdict::Failed(failure) => {

@@ -9,6 +9,7 @@ use crate::oracle::Array;
 use crate::values::Values;
 
 /// A tensor of a case: an index into [`Case::types`].
+#[doc(hidden)]
 pub type Id = usize;
 
 /// How a tensor that no node computes reaches the device.
@@ -32,6 +33,7 @@ pub(crate) struct Leaf {
 
 /// One op of a case.
 #[derive(Clone, Debug)]
+#[doc(hidden)]
 pub struct Node {
     /// The op's name.
     pub op: &'static str,
@@ -64,8 +66,10 @@ pub struct Case {
     /// Its place in the group.
     pub number: usize,
     /// The type of every tensor.
+    #[doc(hidden)]
     pub types: Vec<TensorType>,
     /// In running order.
+    #[doc(hidden)]
     pub nodes: Vec<Node>,
     /// A plugin's own op, which the device runs in place of `nodes`, its decomposition.
     pub(crate) own: Option<Node>,
@@ -94,6 +98,7 @@ impl Case {
     }
 
     /// The tensors that no node computes. Each `draw` gives other values of the same kind.
+    #[doc(hidden)]
     pub fn data(&self, draw: u64) -> Vec<(Id, Array)> {
         let mut rng = fastrand::Rng::with_seed(self.seed.wrapping_add(draw));
         let generate =
@@ -102,6 +107,7 @@ impl Case {
     }
 
     /// The types of a node's results.
+    #[doc(hidden)]
     pub fn result_types(&self, node: &Node) -> Vec<TensorType> {
         node.results.iter().map(|&id| self.types[id].clone()).collect()
     }

@@ -1,5 +1,5 @@
 //! The conformance kit: it runs seeded [`cases`] on a device and holds the results against an f64
-//! [`oracle`].
+//! oracle.
 //!
 //! ```
 //! # fn main() -> opdock::Result<()> {
@@ -7,9 +7,9 @@
 //!
 //! // For a plugin of your own, `Registry::builder().plugin("libmine.so")`.
 //! let registry = opdock::Registry::discover()?;
-//! let target = Target::new(&registry, "cpu:0", Vec::new());
+//! let target = Target::new(&registry, "cpu:0");
 //! for case in cases::all(0, false).iter().filter(|case| case.group == "relu") {
-//!     assert_eq!(target.check(case, || ()), Verdict::Passed, "{case}");
+//!     assert_eq!(target.check(case), Verdict::Passed, "{case}");
 //! }
 //! # Ok(()) }
 //! ```
@@ -20,10 +20,12 @@ pub mod cases;
 mod compare;
 mod judge;
 mod layout;
+#[doc(hidden)]
 pub mod oracle;
 mod target;
 mod tolerance;
 mod values;
+#[doc(hidden)]
 pub mod workers;
 
 pub use case::{Case, Id, Node};
@@ -46,6 +48,7 @@ pub enum Verdict {
 
 /// How a device got a case wrong.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Failure {
     /// The op at fault, or else the case's group.
     pub op: String,

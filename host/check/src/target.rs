@@ -83,22 +83,32 @@ impl Built {
 }
 
 impl<'a> Target<'a> {
-    /// The device with this id, under these [limits](Policy::memory_limits).
-    pub fn new(registry: &'a Registry, device: &str, memory_limits: Vec<(String, usize)>) -> Self {
-        let devices = vec![device.to_owned()];
-        Self {
-            registry,
-            policy: Policy { devices, memory_limits, guard: true, ..Policy::default() },
-        }
+    /// The device with this id.
+    pub fn new(registry: &'a Registry, device: &str) -> Self {
+        Self { registry, policy: Policy::default().with_devices([device]).with_guard(true) }
     }
 
-    /// Runs a case and judges it. In between, once the device's part is over, it calls `ran`.
-    pub fn check(&self, case: &Case, ran: impl FnOnce()) -> Verdict {
+    /// The same device, under these [limits](Policy::memory_limits).
+    #[must_use]
+    pub fn with_memory_limits(mut self, limits: Vec<(String, usize)>) -> Self {
+        self.policy.memory_limits = limits;
+        self
+    }
+
+    /// Runs a case and judges it.
+    pub fn check(&self, case: &Case) -> Verdict {
+        self.check_with(case, || ())
+    }
+
+    /// As [`Self::check`], and calls `ran` once the device's part is over.
+    pub(crate) fn check_with(&self, case: &Case, ran: impl FnOnce()) -> Verdict {
         self.try_check(case, ran).unwrap_or_else(|error| match error {
             Error::Unsupported { op, mut refusals, .. } => {
                 Verdict::Unsupported(format!("{op}: {}", refusals.pop().unwrap_or_default().1))
             }
-            Error::NoRoom(_) | Error::Plugin { kind: ErrorKind::OutOfMemory, .. } => {
+            Error::NoRoom(_) => Verdict::Unsupported(error.to_string()),
+            // For a small case, it said that it had room and that it takes the nodes.
+            Error::Plugin { kind: ErrorKind::OutOfMemory, .. } if case.group == "large" => {
                 Verdict::Unsupported(error.to_string())
             }
             _ => Verdict::failed(case, error),

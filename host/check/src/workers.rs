@@ -40,7 +40,7 @@ pub fn serve(target: &Target, cases: &[Case]) -> io::Result<()> {
         let case =
             by_id.get(&id).ok_or_else(|| io::Error::other(format!("there is no case {id}")))?;
         let mut sent = Ok(());
-        let verdict = target.check(case, || sent = send(Message::Ran));
+        let verdict = target.check_with(case, || sent = send(Message::Ran));
         sent.and(send(Message::Done(verdict)))?;
     }
     Ok(())

@@ -4,7 +4,7 @@
 
 use std::time::Instant;
 
-use opdock::{Array, DType, Graph, Policy, Registry, Result, Value};
+use opdock::{Array, Attrs, DType, Graph, Policy, Registry, Result, Value};
 
 const WIDTH: usize = 16;
 
@@ -33,6 +33,22 @@ fn chain(nodes: usize) -> Result<(Graph, Value)> {
     Ok((graph, y))
 }
 
+/// Products and rotations that all read the input, and a chain that sums them.
+fn fan(nodes: usize) -> Result<(Graph, Value)> {
+    let mut graph = Graph::new();
+    let x = graph.input("x", DType::F32, [1, 1, WIDTH]);
+    let positions = graph.input("positions", DType::I32, [1]);
+    let base = Attrs::new().with("base", 1e4);
+    let mut parts = Vec::new();
+    for _ in 0..nodes / 4 {
+        let w = graph.constant("w", Array::new([WIDTH, WIDTH], &[0.01f32; WIDTH * WIDTH])?);
+        parts.push(graph.mul_mat(w, x)?);
+        parts.push(graph.node("rope", &[Some(x), Some(positions)], &base)?);
+    }
+    let y = parts.into_iter().try_fold(x, |sum, part| graph.add(sum, part))?;
+    Ok((graph, y))
+}
+
 /// The median of five, in seconds. What `work` returns is dropped outside the timing.
 fn median<T>(mut work: impl FnMut() -> Result<T>) -> Result<f64> {
     let time = |_| {
@@ -50,7 +66,7 @@ fn main() -> Result<()> {
         .fold(Registry::builder(), |builder, path| builder.plugin(path))
         .build()?;
     println!("devices: {:?}", registry.devices());
-    for (name, build) in [("chain", chain as fn(_) -> _), ("layers", layers)] {
+    for (name, build) in [("chain", chain as fn(_) -> _), ("layers", layers), ("fan", fan)] {
         for nodes in [10_000, 100_000] {
             let (graph, y) = build(nodes)?;
             let seconds = median(|| registry.plan(&graph, [y]))?;
@@ -58,8 +74,7 @@ fn main() -> Result<()> {
         }
     }
     let (graph, y) = chain(10_000)?;
-    let cpu =
-        registry.workspace(&Policy { devices: vec!["cpu".to_owned()], ..Policy::default() })?;
+    let cpu = registry.workspace(&Policy::default().with_devices(["cpu"]))?;
     let mut session = cpu.plan(&graph, [y])?.compile()?;
     let mut run = session.start();
     run.write(graph.values().next().expect("the input comes first"), &[1f32; WIDTH])?;

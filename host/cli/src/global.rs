@@ -90,9 +90,10 @@ impl Global {
 
     /// The user's wishes about placement.
     pub fn policy(&self) -> Policy {
-        let (devices, prefer, memory_limits) =
-            (self.device.clone(), self.prefer.clone(), self.memory_limit.clone());
-        Policy { devices, prefer, memory_limits, ..Policy::default() }
+        let mut policy = Policy::default().with_devices(&self.device);
+        policy.prefer = self.prefer.clone();
+        policy.memory_limits = self.memory_limit.clone();
+        policy
     }
 
     /// A workspace on the chosen devices.

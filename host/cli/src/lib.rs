@@ -1,4 +1,6 @@
 //! The `opdock` command. Results go to standard output; progress, logs and errors to standard error.
+//!
+//! Its Rust items are internal to opdock, and may change in any release.
 #![forbid(unsafe_code)]
 
 mod commands;

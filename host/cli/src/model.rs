@@ -54,13 +54,10 @@ impl ModelArgs {
 
     /// The options for a context that holds `length` tokens, unless `--context` gives another.
     pub fn options_or(&self, length: usize) -> ContextOptions {
-        let length = Some(self.context.map_or(length.max(1), NonZeroUsize::get));
-        ContextOptions {
-            length,
-            kv_types: self.kv_type,
-            batch: self.batch.get(),
-            ..Default::default()
-        }
+        ContextOptions::default()
+            .with_length(self.context.map_or(length.max(1), NonZeroUsize::get))
+            .with_kv_types(self.kv_type)
+            .with_batch(self.batch.get())
     }
 }
 

@@ -31,10 +31,14 @@ pub fn load(context: &mut Context, tokens: usize) -> Result<()> {
 /// Shows a bar for the loading of weights, then for compiling, until it is dropped.
 pub fn progress() -> impl FnMut(Progress) {
     let bar = output::progress_bar().with_message("loading");
-    move |progress| {
-        bar.set_message(if progress.done < progress.total { "loading" } else { "compiling" });
-        bar.set_length(progress.total as u64);
-        bar.set_position(progress.done as u64);
+    move |progress| match progress.stage {
+        opdock::Stage::Load => {
+            bar.set_message("loading");
+            bar.set_length(progress.total as u64);
+            bar.set_position(progress.done as u64);
+        }
+        // The bar counts bytes, so it stays where loading left it.
+        _ => bar.set_message("compiling"),
     }
 }
 

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use opdock_models::{Event, Generator, Rate, Reply, Sampling, Stop};
 
 use crate::output;
@@ -31,24 +31,24 @@ pub struct ReplyArgs {
 impl ReplyArgs {
     pub fn sampling(&self) -> Sampling {
         let Self { temp, top_k, top_p, seed, .. } = *self;
-        Sampling {
-            temperature: temp,
-            top_k,
-            top_p,
-            seed: seed.unwrap_or_else(|| fastrand::u64(..)),
-        }
+        let seed = seed.unwrap_or_else(|| fastrand::u64(..));
+        Sampling::default()
+            .with_temperature(temp)
+            .with_top_k(top_k)
+            .with_top_p(top_p)
+            .with_seed(seed)
     }
 }
 
 fn parse_temperature(text: &str) -> Result<f32> {
-    let temperature: f32 = text.parse()?;
-    ensure!(temperature.is_finite() && temperature >= 0.0, "it must be 0 or more");
+    let temperature = text.parse()?;
+    Sampling::default().with_temperature(temperature).check()?;
     Ok(temperature)
 }
 
 fn parse_probability(text: &str) -> Result<f32> {
     let probability = text.parse()?;
-    ensure!((0.0..=1.0).contains(&probability), "it must be from 0 to 1");
+    Sampling::default().with_top_p(probability).check()?;
     Ok(probability)
 }
 

@@ -3,6 +3,8 @@
 //! Cargo has no stable way to depend on a `cdylib`, and `cargo install` copies only binaries. But
 //! a dependency that is both a `cdylib` and an `rlib` has the two built side by side, and the
 //! `rlib`'s path is on the compiler's command line.
+//!
+//! Its Rust items are internal to opdock, and may change in any release.
 
 use std::env::consts::DLL_EXTENSION;
 use std::path::PathBuf;

@@ -12,6 +12,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// A file is missing, damaged, or describes something that opdock does not run.
     #[error("{}: {cause}", path.display())]
+    #[non_exhaustive]
     File {
         /// The file or folder at fault.
         path: PathBuf,
@@ -20,6 +21,7 @@ pub enum Error {
     },
     /// A model could not be downloaded.
     #[error("cannot download {name}: {cause}")]
+    #[non_exhaustive]
     Hub {
         /// The repository, and the file if one is at fault.
         name: String,
@@ -31,6 +33,7 @@ pub enum Error {
         Some(limit) => format!("the model's own limit is {limit}, so shorten the text"),
         None => "raise it with --context".to_owned(),
     })]
+    #[non_exhaustive]
     ContextFull {
         /// The length that the sequence would have had.
         tokens: usize,

@@ -72,6 +72,7 @@ pub struct Reply {
 /// Tokens fed, and the time that they took.
 #[derive(Clone, Copy, Debug, Default)]
 #[allow(missing_docs)]
+#[non_exhaustive]
 pub struct Rate {
     pub tokens: usize,
     pub time: Duration,

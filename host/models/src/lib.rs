@@ -38,6 +38,7 @@ mod generate;
 mod hub;
 mod model;
 mod net;
+mod platform;
 mod sample;
 mod save;
 mod text;

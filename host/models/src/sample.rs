@@ -4,6 +4,7 @@ use crate::error::{Error, Result};
 
 /// How to choose tokens. The default is greedy.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Sampling {
     /// Divides the logits; 0 always takes the likeliest token.
     pub temperature: f32,
@@ -22,6 +23,43 @@ impl Default for Sampling {
 }
 
 impl Sampling {
+    /// Sets [`temperature`](Self::temperature).
+    #[must_use]
+    pub fn with_temperature(self, temperature: f32) -> Self {
+        Self { temperature, ..self }
+    }
+
+    /// Sets [`top_k`](Self::top_k).
+    #[must_use]
+    pub fn with_top_k(self, top_k: usize) -> Self {
+        Self { top_k, ..self }
+    }
+
+    /// Sets [`top_p`](Self::top_p).
+    #[must_use]
+    pub fn with_top_p(self, top_p: f32) -> Self {
+        Self { top_p, ..self }
+    }
+
+    /// Sets [`seed`](Self::seed).
+    #[must_use]
+    pub fn with_seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Refuses a temperature that is negative or not finite, and a `top_p` outside 0 to 1.
+    pub fn check(&self) -> Result<()> {
+        let Self { temperature, top_p, .. } = *self;
+        let fault = if !(0.0..=f32::MAX).contains(&temperature) {
+            format!("\"temperature\" is {temperature}, but must be finite, and 0 or more")
+        } else if !(0.0..=1.0).contains(&top_p) {
+            format!("\"top_p\" is {top_p}, but must be from 0 to 1")
+        } else {
+            return Ok(());
+        };
+        Err(Error::Invalid(fault))
+    }
+
     /// How many of the likeliest tokens it chooses from, as a context's
     /// [`top_k`](crate::ContextOptions::top_k); 0 is all.
     pub fn candidates(&self) -> usize {
@@ -143,6 +181,17 @@ mod tests {
             };
             assert!(found.iter().zip(weights).all(close), "{found:?} against {weights:?}");
         }
+    }
+
+    #[test]
+    fn settings_out_of_range_are_refused() {
+        let usual = Sampling::default();
+        assert!(usual.with_temperature(50.0).with_top_p(1.0).check().is_ok());
+        for wrong in [-0.1, f32::NAN, f32::INFINITY] {
+            assert!(usual.with_temperature(wrong).check().is_err());
+            assert!(usual.with_top_p(wrong).check().is_err());
+        }
+        assert!(usual.with_top_p(1.1).check().is_err());
     }
 
     #[test]

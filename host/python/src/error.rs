@@ -64,7 +64,7 @@ impl From<opdock_models::Error> for Error {
         match error {
             Runtime(error) => error.into(),
             File { .. } | Hub { .. } => Self(raised::FileError::new_err(text)),
-            ContextFull { tokens, context, limit: None } => {
+            ContextFull { tokens, context, limit: None, .. } => {
                 invalid!("{tokens} tokens do not fit in a context of {context}; raise `context`")
             }
             ContextFull { .. } | Invalid(_) => invalid!("{text}"),

@@ -70,11 +70,7 @@ impl Reporter {
     }
 
     pub(crate) fn prepared(&self, progress: opdock::Progress) {
-        let (stage, done, total) = match progress {
-            opdock::Progress { compiled: 0, done, total: total @ 1.., .. } => ("load", done, total),
-            opdock::Progress { compiled, steps, .. } => ("compile", compiled, steps),
-        };
-        self.tell(stage, done as u64, Some(total as u64), "");
+        self.tell(progress.stage.name(), progress.done as u64, Some(progress.total as u64), "");
     }
 }
 

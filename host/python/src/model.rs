@@ -150,7 +150,8 @@ impl Model {
     ) -> Result<Self> {
         let Workspace { inner: workspace, gate } = Workspace::or_default(py, workspace)?;
         let top_k = Sampling::default().top_k;
-        let mut options = ContextOptions { length: context, batch, top_k, ..Default::default() };
+        let mut options = ContextOptions::default().with_batch(batch).with_top_k(top_k);
+        options.length = context;
         if let Some((keys, values)) = kv_types {
             options.kv_types = [keys.parse()?, values.parse()?];
         }
@@ -214,19 +215,16 @@ impl Model {
         progress: Option<Py<PyAny>>,
         cancel: Option<Py<PyAny>>,
     ) -> Result<Bound<'py, PyAny>> {
-        if !(0.0..=f32::MAX).contains(&temperature) {
-            return Err(invalid!("`temperature` is 0 or more, not {temperature}"));
-        }
-        if !(0.0..=1.0).contains(&top_p) {
-            return Err(invalid!("`top_p` is from 0 to 1, not {top_p}"));
-        }
+        let sampling =
+            Sampling::default().with_temperature(temperature).with_top_k(top_k).with_top_p(top_p);
+        sampling.check()?;
         let (prompt, messages) = self.tokens(py, prompt, !raw)?;
         let seed = seed.unwrap_or(fastrand::u64(..));
         let reply = self.gate.watched(py, &Watch { progress, cancel }, |reporter| {
             let Engine::Text(generator) = &mut *lock(&self.engine) else {
                 unreachable!("a model with a tokenizer has a generator")
             };
-            generator.set_sampling(Sampling { temperature, top_k, top_p, seed });
+            generator.set_sampling(sampling.with_seed(seed));
             generator.expect_another_turn(&messages);
             let mut drawn = 0;
             Ok(generator.generate(&prompt, max_tokens, |event| {
@@ -251,7 +249,7 @@ impl Model {
         cancel: Option<Py<PyAny>>,
     ) -> Result<Tensor> {
         let count = tokens.len();
-        let entries = Vec::from_iter(tokens.iter().map(|&token| Entry { sequence: 0, token }));
+        let entries = Vec::from_iter(tokens.iter().map(|&token| Entry::new(0, token)));
         self.gate.watched(py, &Watch { progress, cancel }, |reporter| {
             let mut engine = lock(&self.engine);
             let (context, row) = (engine.context(), self.vocabulary * size_of::<f32>());

@@ -119,7 +119,9 @@ impl Trainer {
         let objective = Objective::new(graph.0.clone(), loss.id, ids(&parameters));
         let workspace = Workspace::or_default(py, workspace)?;
         let trainer = workspace.gate.watched(py, &Watch { progress, cancel }, |reporter| {
-            let optimiser = Optimiser { method, weight_decay, clip };
+            let mut optimiser =
+                Optimiser::default().with_method(method).with_weight_decay(weight_decay);
+            optimiser.clip = clip;
             let mut trainer = opdock::train::Trainer::new(&workspace.inner, objective, optimiser)?;
             trainer.prepare(|progress| reporter.prepared(progress))?;
             Ok(trainer)

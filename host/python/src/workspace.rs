@@ -50,10 +50,13 @@ impl Workspace {
             Some(registry) => registry,
             None => &Registry::discover(py)?,
         };
-        let (gate, memory_limits) = (Arc::<Gate>::default(), Pairs::or_none(memory_limits));
-        let canceller = Some(gate.canceller.clone());
-        let policy =
-            Policy { devices, prefer, memory_limits, explain, canceller, ..Policy::default() };
+        let gate = Arc::<Gate>::default();
+        let mut policy = Policy::default()
+            .with_devices(devices)
+            .with_explain(explain)
+            .with_canceller(gate.canceller.clone());
+        policy.prefer = prefer;
+        policy.memory_limits = Pairs::or_none(memory_limits);
         Ok(Self { inner: py.detach(|| registry.workspace(&policy))?, gate })
     }
 

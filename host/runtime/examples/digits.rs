@@ -84,7 +84,7 @@ fn main() -> Result<()> {
     let digits = read(&arguments.next().ok_or("usage: digits FILE.csv [DEVICE]")?)?;
     let unseen = Vec::from_iter(digits.iter().step_by(5));
     let mut seen = Vec::from_iter(digits.chunks(5).flat_map(|five| &five[1..]));
-    let policy = Policy { devices: arguments.collect(), ..Policy::default() };
+    let policy = Policy::default().with_devices(arguments);
     let (workspace, parameters) = (Registry::discover()?.workspace(&policy)?, parameters()?);
 
     let (mut graph, images, trained, logits) = network(&parameters, BATCH)?;

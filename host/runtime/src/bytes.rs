@@ -7,6 +7,7 @@ use crate::Error;
 
 /// A size that displays as `1.5 GiB`, and parses from `64MiB`, `1.5 GB`, `8g` or `4096`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[doc(hidden)]
 pub struct Bytes(pub usize);
 
 const PREFIXES: [&str; 4] = ["K", "M", "G", "T"];

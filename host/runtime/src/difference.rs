@@ -14,6 +14,7 @@ const PEAK_ALLOWANCE: f64 = 100.0;
 /// How an array differs from the one that was expected.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub struct Difference {
     /// The squared errors' sum over the expected values' squares' sum. It is infinite where integers
     /// differ, and where a NaN or an infinity meets anything else.

@@ -15,6 +15,7 @@ pub enum Error {
     Invalid(String),
     /// A node does not fit its op's declaration.
     #[error("{op} {name:?}: {cause}")]
+    #[non_exhaustive]
     Node {
         /// The op.
         op: String,
@@ -25,6 +26,7 @@ pub enum Error {
     },
     /// No device takes a node.
     #[error("{op} {name:?}: no device takes it ({})", list(refusals))]
+    #[non_exhaustive]
     Unsupported {
         /// The op.
         op: String,
@@ -38,6 +40,7 @@ pub enum Error {
     NoRoom(String),
     /// A call into a plugin failed.
     #[error("{source_name}: {message}")]
+    #[non_exhaustive]
     Plugin {
         /// The device's id, or the plugin's name.
         source_name: String,
@@ -56,7 +59,7 @@ pub enum Error {
 
 impl Error {
     pub(crate) fn from_plugin(source_name: &str, error: opdock_sdk::Error) -> Self {
-        let opdock_sdk::Error { kind, message } = error;
+        let opdock_sdk::Error { kind, message, .. } = error;
         match kind {
             ErrorKind::Cancelled => Self::Cancelled,
             _ => Self::Plugin { source_name: source_name.to_owned(), kind, message },

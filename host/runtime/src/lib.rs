@@ -30,6 +30,7 @@ pub mod file;
 mod grad;
 mod graph;
 mod plan;
+mod platform;
 mod random;
 mod registry;
 mod run;
@@ -54,7 +55,7 @@ pub use registry::{
     Builder, Device, Helper, OwnOp, Plugin, PluginOption, Registry, Skipped, Support,
     serve_if_asked,
 };
-pub use run::{Bindings, BoundSession, GroupInfo, Progress, RawMemory, Run, Session, Span};
+pub use run::{Bindings, BoundSession, GroupInfo, Progress, RawMemory, Run, Session, Span, Stage};
 pub use self_test::SelfTest;
 pub use workspace::{Canceller, Loaded, Policy, Workspace};
 

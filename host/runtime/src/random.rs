@@ -12,6 +12,7 @@ const BLOCK_POOL: usize = 256;
 
 impl Array {
     /// Floats between −1 and 1, or quantised values between −2 and 2, that depend only on the seed.
+    #[doc(hidden)]
     pub fn random(ty: TensorType, seed: u64) -> Result<Self> {
         let (dtype, mut random) = (ty.dtype, Rng::with_seed(seed));
         let mut array = Self::zeros(ty)?;

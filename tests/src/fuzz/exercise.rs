@@ -1,7 +1,7 @@
 //! Takes a graph that the validator accepted as far as it goes: written and read again, planned, run.
 
 use opdock::file::{self, GraphFile};
-use opdock::{Array, DType, Data, Graph, Origin, Policy, Registry, TensorType, Value};
+use opdock::{Array, DType, Data, Graph, Origin, Registry, TensorType, Value};
 
 use super::choices::Choices;
 use super::{Depth, on};
@@ -18,7 +18,7 @@ pub(super) fn exercise(
     check_round_trip(graph, outputs);
     let device = choices.pick(&registry.devices());
     let guard = choices.once_in(2);
-    let workspace = registry.workspace(&Policy { guard, ..on(device.id()) }).expect("it opens");
+    let workspace = registry.workspace(&on(device.id()).with_guard(guard)).expect("it opens");
     let Ok(plan) = workspace.plan(graph, outputs.iter().copied()) else { return Depth::Built };
     assert!(plan.to_string().chars().all(|c| c == '\n' || !c.is_control()), "{plan:?}");
 

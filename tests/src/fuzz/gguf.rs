@@ -59,7 +59,7 @@ pub fn check(registry: &Registry, bytes: &[u8]) -> Depth {
     }
     let Ok(model) = Model::new(checkpoint) else { return Depth::Read };
     let workspace = registry.workspace(&on("cpu")).expect("it opens");
-    let options = ContextOptions { length: Some(4), batch: 1, ..ContextOptions::default() };
+    let options = ContextOptions::default().with_length(4).with_batch(1);
     let Ok(mut context) = model.context(workspace, options) else { return Depth::Built };
     let vocabulary = context.vocabulary();
     let Ok(logits) = context.feed(0, &[0]) else { return Depth::Planned };

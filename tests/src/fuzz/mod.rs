@@ -32,5 +32,5 @@ pub fn builder() -> Builder {
 }
 
 fn on(device: &str) -> Policy {
-    Policy { devices: vec![device.to_owned()], ..Policy::default() }
+    Policy::default().with_devices([device])
 }

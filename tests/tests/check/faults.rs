@@ -41,6 +41,7 @@ catches! {
     a_wrong_first_output_of_a_fused_pair: "fused-first-output" in "fused_norm" shows "from rms_norm";
     a_bad_index_that_is_not_reported: "unchecked-index" in "get_rows" shows "the run did not fail";
     a_replay_on_stale_inputs: "stale-input" in "sqr" shows "not exactly";
+    a_claim_with_no_memory_behind_it: "no-memory" in "sqr" shows "none is left";
     low_precision_that_is_not_claimed: "low-precision" in "rms_norm" shows "from rms_norm";
 }
 

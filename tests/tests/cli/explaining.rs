@@ -54,6 +54,17 @@ fn a_plan_gives_refusals_times_and_layers() {
 }
 
 #[test]
+fn only_an_edge_that_is_copied_is_red() {
+    let desk = Desk::new();
+    fs::copy(repository_path("examples/experts.json"), desk.0.path().join("experts.json")).unwrap();
+    let line = "plan experts.json --dot --device cpu,mock --prefer mock --no-self-test";
+    let device = json!({"claims_all": true, "refuses": ["mul_mat_id", "get_rows", "cast"]});
+    let dot = desk.with_mock(line, device).succeeds().stdout;
+    let red = Vec::from_iter(dot.lines().filter(|line| line.contains("color=red")));
+    assert!(red.len() == 1 && red[0].starts_with("  n1 -> n3"), "{dot}");
+}
+
+#[test]
 fn the_page_needs_no_other_file_and_keeps_names_as_text() {
     let desk = Desk::new();
     let graph = desk.read("linear.json").replace("\"h\"", "\"</script><img src=x>\"");

@@ -101,6 +101,8 @@ fn supports_answers_for_a_valid_node_and_explains_an_invalid_one() {
             "{node}"
         );
     }
+    let huge = opdock("supports --device cpu neg f32[4000000,4000000]").json();
+    assert!(huge["devices"][0]["reason"].as_str().unwrap().contains("largest buffer"), "{huge}");
     opdock("supports mul_mat f16[8,16] f32[4,32]").fails_with(&["mul_mat", "last axes"]);
     opdock("supports mulmat f32[1]").fails_with(&["did you mean `mul_mat`"]);
     opdock("supports rms_norm f32[8]").fails_with(&["`eps` is required"]);

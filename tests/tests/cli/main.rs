@@ -2,6 +2,7 @@
 
 mod chat;
 mod explaining;
+mod frozen;
 mod graph_files;
 mod inspection;
 mod model_commands;

@@ -36,7 +36,7 @@ fn values(random: &mut fastrand::Rng, len: usize) -> Vec<f32> {
 }
 
 fn on(devices: &[&str]) -> Policy {
-    Policy { devices: devices.iter().map(|&id| id.to_owned()).collect(), ..Policy::default() }
+    Policy::default().with_devices(devices)
 }
 
 impl Layer {
@@ -71,7 +71,7 @@ impl Layer {
 
 /// The logits after a prompt and after each of three more tokens.
 fn decode(model: &Path, registry: &Registry, device: &str) -> opdock_models::Result<Vec<f32>> {
-    let options = ContextOptions { length: Some(8), batch: 4, ..Default::default() };
+    let options = ContextOptions::default().with_length(8).with_batch(4);
     let model = Model::new(Checkpoint::open(model)?)?;
     let (mut context, mut logits) =
         (model.context(registry.workspace(&on(&[device]))?, options)?, Vec::new());

@@ -12,7 +12,7 @@ fn helper() -> Helper {
 }
 
 fn on(device: &str) -> Policy {
-    Policy { devices: vec![device.to_owned()], ..Policy::default() }
+    Policy::default().with_devices([device])
 }
 
 fn built_in() -> Builder {
@@ -67,7 +67,7 @@ fn survives(function: &str, at: &str, how: &str, helper: Helper, cause: &str) {
     let error = job.run(&registry, &on("saboteur")).expect_err(function).to_string();
     assert!(error.contains(cause), "{function}: {error}");
     let either = ["saboteur", "cpu"].into_iter().filter(|id| registry.device(id).is_ok());
-    let either = Policy { devices: either.map(str::to_owned).collect(), ..Policy::default() };
+    let either = Policy::default().with_devices(either);
     assert_right(&job.run(&registry, &either).expect(function), &job.expected(), function);
 }
 
@@ -99,7 +99,7 @@ fn cancelling_reaches_the_child() {
     let builder = sabotaged(&[("function", "run"), ("at", "0"), ("how", "wait-for-cancel")]);
     let (job, canceller) = (Job::new(), Canceller::new());
     let registry = builder.isolate("saboteur", helper()).build().unwrap();
-    let policy = Policy { canceller: Some(canceller.clone()), ..Policy::default() };
+    let policy = Policy::default().with_canceller(canceller.clone());
     std::thread::scope(|scope| {
         scope.spawn(|| {
             std::thread::sleep(Duration::from_secs(1));
@@ -117,11 +117,7 @@ fn cancelling_reaches_the_child() {
 fn a_device_that_is_lost_in_this_process_is_planned_around() {
     let builder = sabotaged(&[("function", "run"), ("at", "1"), ("how", "3")]).built_in(true);
     let (job, registry) = (Job::new(), builder.build().unwrap());
-    let both = Policy {
-        devices: vec!["saboteur".into(), "cpu".into()],
-        prefer: Some("saboteur".into()),
-        ..Policy::default()
-    };
+    let both = Policy::default().with_devices(["saboteur", "cpu"]).with_preferred("saboteur");
     let lost = job.run(&registry, &both);
     assert!(matches!(
         lost,

@@ -50,7 +50,7 @@ impl Job {
     /// Loads, plans, runs and trains. Gives the logits after a prompt, then two steps' losses.
     fn run(&self, registry: &Registry, policy: &Policy) -> opdock_models::Result<Vec<f32>> {
         let model = Model::new(Checkpoint::open(&self.model)?)?;
-        let options = ContextOptions { length: Some(8), batch: 4, ..Default::default() };
+        let options = ContextOptions::default().with_length(8).with_batch(4);
         let mut context = model.context(registry.workspace(policy)?, options)?;
         let mut results = context.feed(0, &[1, 2, 3, 4, 5])?.to_vec();
         let mut settings = Settings::default();

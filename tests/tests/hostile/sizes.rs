@@ -16,7 +16,7 @@ fn largest() -> TensorType {
 
 fn cpu() -> opdock::Workspace {
     let registry: Registry = fuzz::builder().search(false).build().unwrap();
-    registry.workspace(&Policy { devices: vec!["cpu".into()], ..Policy::default() }).unwrap()
+    registry.workspace(&Policy::default().with_devices(["cpu"])).unwrap()
 }
 
 #[test]
@@ -103,12 +103,12 @@ fn a_context_of_any_size_is_made_or_refused() {
     let folder = tempfile::tempdir().unwrap();
     let path = Gguf::tiny_llama().write(&folder, "m.gguf");
     let model = Model::new(Checkpoint::open(path).unwrap()).unwrap();
-    let usual = ContextOptions { length: Some(8), ..ContextOptions::default() };
+    let usual = ContextOptions::default().with_length(8);
     for huge in [1 << 31, 1 << 48, usize::MAX] {
         let context = |options| model.context(cpu(), options);
-        assert_refused(context(ContextOptions { length: Some(huge), ..usual }), "a cache holds");
-        assert_refused(context(ContextOptions { sequences: huge, ..usual }), "sequences");
-        let mut context = context(ContextOptions { batch: huge, top_k: huge, ..usual }).unwrap();
+        assert_refused(context(usual.with_length(huge)), "a cache holds");
+        assert_refused(context(usual.with_sequences(huge)), "sequences");
+        let mut context = context(usual.with_batch(huge).with_top_k(huge)).unwrap();
         assert_eq!(context.feed_top(0, &[1, 2]).unwrap().len(), 259);
         assert_refused(context.feed(huge, &[1]), "no sequence");
         assert_refused(context.describe_step(huge, &[1]), "do not fit");

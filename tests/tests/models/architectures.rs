@@ -4,7 +4,7 @@
 use std::path::{Path, PathBuf};
 
 use opdock_tests::gguf::{Gguf, Tensor};
-use opdock_tests::has_vulkan;
+use opdock_tests::{CPU_IN_F32, has_vulkan};
 
 use crate::{
     CPU, VULKAN, assert_close, backends, logits, seeded_folder, seeded_gguf, seeded_tokens,
@@ -66,7 +66,7 @@ fn the_shared_experts_gate_may_be_a_matrix_of_one_row() {
 #[test]
 fn from_safetensors_on_the_cpu() {
     for folder in folders() {
-        check(&folder, "model.safetensors", &format!("{CPU} {PROMPT_THEN_TOKEN}"));
+        check(&folder, "model.safetensors", &format!("{CPU_IN_F32} {PROMPT_THEN_TOKEN}"));
     }
 }
 

@@ -43,9 +43,8 @@ const TOP_K: usize = 5;
 
 fn context(model: &Path, sequences: usize) -> Context {
     let model = Model::new(Checkpoint::open(model).unwrap()).unwrap();
-    let kv_types = [opdock::DType::F32; 2];
-    let (length, batch, top_k, all_logits) = (Some(64), 16, TOP_K, false);
-    let options = ContextOptions { length, kv_types, sequences, batch, all_logits, top_k };
+    let options = ContextOptions::default().with_length(64).with_kv_types([opdock::DType::F32; 2]);
+    let options = options.with_sequences(sequences).with_batch(16).with_top_k(TOP_K);
     let workspace = opdock::Registry::discover().unwrap().workspace(&Default::default()).unwrap();
     model.context(workspace, options).unwrap()
 }
@@ -75,7 +74,7 @@ fn sequences_decode_together_as_they_do_alone() {
         for (sequence, text) in texts.iter().enumerate() {
             let (&token, prompt) = text.split_last().unwrap();
             assert_as_alone(context.feed(sequence, prompt).unwrap(), &model, prompt);
-            last.insert(0, Entry { sequence, token });
+            last.insert(0, Entry::new(sequence, token));
         }
         let vocabulary = context.vocabulary();
         let rows = context.feed_batch(&last).unwrap().chunks(vocabulary);
@@ -142,8 +141,7 @@ fn the_device_chooses_the_likeliest_tokens_of_each_row() {
     };
     let [mut whole, mut top] = [(); 2].map(|()| context(&model, 2));
     assert_eq!(top.feed_top(1, &prompt).unwrap(), likeliest(whole.feed(1, &prompt).unwrap()));
-    let entries: Vec<_> =
-        (0..9).map(|token| Entry { sequence: token as usize % 2, token }).collect();
+    let entries: Vec<_> = (0..9).map(|token| Entry::new(token as usize % 2, token)).collect();
     let rows = whole.feed_batch(&entries).unwrap().chunks(top.vocabulary());
     assert_eq!(top.feed_batch_top(&entries).unwrap(), rows.flat_map(likeliest).collect::<Vec<_>>());
 }
@@ -158,7 +156,7 @@ fn a_refused_step_changes_nothing() {
         Err(Error::ContextFull { tokens: 65, context: 64, .. })
     ));
     assert!(matches!(context.feed(0, &[7, 32]), Err(Error::Invalid(_))));
-    let stray = [0, 1].map(|sequence| Entry { sequence, token: 9 });
+    let stray = [0, 1].map(|sequence| Entry::new(sequence, 9));
     assert!(matches!(context.feed_batch(&stray), Err(Error::Invalid(_))));
     assert_as_alone(context.feed(0, &[7]).unwrap(), &model, &[5, 6, 7]);
 }

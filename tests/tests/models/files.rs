@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use opdock_models::{Checkpoint, Message, Model, Tokenizer};
-use opdock_tests::gguf::{Gguf, Tensor};
+use opdock_tests::gguf::{Gguf, Tensor, Value};
 use opdock_tests::opdock;
 use safetensors::SafeTensors;
 use serde_json::json;
@@ -157,6 +157,51 @@ fn a_gguf_that_cannot_run_says_why() {
     let found = opdock("inspect --device cpu").flag("-m", foreign).json();
     assert_eq!(found["metadata"]["general.architecture"], "llama");
     assert!(found["types"].to_string().contains("iq2_xxs") && found["devices"][0]["runs"] == false);
+}
+
+#[test]
+fn a_gguf_that_breaks_the_specification_is_refused() {
+    let tiny = Gguf::tiny_llama;
+    let with_tensors = |code, names: &[&str]| {
+        let tensor = Tensor { code, shape: vec![32], bytes: vec![0; 128] };
+        let mut model = tiny();
+        model.tensors.extend(names.iter().map(|&name| (name.to_owned(), tensor.clone())));
+        model
+    };
+    let replaced = |model: Gguf, from: &[u8], to: &[u8]| {
+        let mut bytes = model.bytes();
+        let at = bytes.windows(from.len()).position(|window| window == from).unwrap();
+        bytes[at..][..to.len()].copy_from_slice(to);
+        bytes
+    };
+    // Its name, rank, extent and type. It is the first tensor, so its offset is 0.
+    let row = b"a.0\x01\0\0\0\x20\0\0\0\0\0\0\0\0\0\0\0";
+    let scored = tiny().with("tokenizer.ggml.model", "llama");
+    for (bytes, cause) in [
+        (tiny().with("general.alignment", 12u32).bytes(), "not a multiple of 8"),
+        (tiny().with("a.flag", Value(7, vec![2])).bytes(), "a bool of 2"),
+        (replaced(tiny().with("a.0", 0u8).with("a.1", 1u8), b"a.1", b"a.0"), "two keys named a.0"),
+        (replaced(with_tensors(0, &["a.0", "a.1"]), b"a.1", b"a.0"), "two tensors named a.0"),
+        (replaced(with_tensors(24, &["a.0", "a.1"]), b"a.1", b"a.0"), "two tensors named a.0"),
+        (
+            replaced(with_tensors(0, &["a.0"]), row, &[row, &[4][..]].concat()),
+            "starts at 4, which is no multiple of 32",
+        ),
+        (
+            with_tensors(8, &["a.0"]).with("general.quantization_version", 3u32).bytes(),
+            "general.quantization_version is 3",
+        ),
+        (
+            tiny().with("tokenizer.ggml.token_type", Value::from_iter([1, 1])).bytes(),
+            "token_type has 2 values for 259 tokens",
+        ),
+        (
+            scored.with("tokenizer.ggml.scores", Value::from_iter([0f32])).bytes(),
+            "scores has 1 values for 259 tokens",
+        ),
+    ] {
+        bytes_refused(&bytes, cause);
+    }
 }
 
 #[test]

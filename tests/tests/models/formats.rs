@@ -156,11 +156,11 @@ fn check_caches(device: &str, pairs: impl Iterator<Item = [usize; 2]>) {
     let folder = tempfile::tempdir().unwrap();
     let model = Model::new(Checkpoint::open(file.write(&folder, "model.gguf")).unwrap()).unwrap();
     let registry = Registry::builder().option("vulkan.validation", "on").build().unwrap();
-    let policy = Policy { devices: vec![device.into()], ..Policy::default() };
-    let entries = seeded_tokens(1, 21).into_iter().map(|token| Entry { sequence: 0, token });
+    let policy = Policy::default().with_devices([device]);
+    let entries = seeded_tokens(1, 21).into_iter().map(|token| Entry::new(0, token));
     let entries = Vec::from_iter(entries);
     let run = |kv_types: [DType; 2]| {
-        let options = ContextOptions { length: Some(LENGTH), kv_types, ..Default::default() };
+        let options = ContextOptions::default().with_length(LENGTH).with_kv_types(kv_types);
         let mut context = model.context(registry.workspace(&policy).unwrap(), options).unwrap();
         let row: usize = kv_types.iter().map(|dtype| dtype.row_bytes(HEAD_SIZE)).sum();
         assert_eq!(context.placement().memory()[0].state, 2 * LENGTH * row, "{kv_types:?}");

@@ -4,7 +4,7 @@ use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use opdock::{Canceller, Policy, Registry};
+use opdock::{Canceller, Policy, Registry, Stage};
 use opdock_models::{Checkpoint, Context, ContextOptions, Error, Event, Generator, Model};
 use opdock_models::{Sampling, Stop, Tokenizer};
 use opdock_tests::default_model;
@@ -12,12 +12,8 @@ use opdock_tests::default_model;
 use crate::{assert_close, seeded_gguf, seeded_tokens};
 
 fn context(model: &Model, canceller: &Canceller, options: ContextOptions) -> Context {
-    let (devices, canceller) = (vec!["cpu".to_owned()], Some(canceller.clone()));
-    let workspace = Registry::discover().unwrap().workspace(&Policy {
-        devices,
-        canceller,
-        ..Policy::default()
-    });
+    let policy = Policy::default().with_devices(["cpu"]).with_canceller(canceller.clone());
+    let workspace = Registry::discover().unwrap().workspace(&policy);
     model.context(workspace.unwrap(), options).unwrap()
 }
 
@@ -35,7 +31,7 @@ fn a_reply_is_reported_and_can_be_stopped() -> opdock_models::Result<()> {
     let (model, canceller) = (Model::new(Checkpoint::open(folder)?)?, Canceller::new());
     let tokenizer = Arc::new(Tokenizer::load(model.checkpoint())?);
     let prompt = tokenizer.encode("One, two, three, four,")?;
-    let options = ContextOptions { length: Some(32), top_k: 1, ..Default::default() };
+    let options = ContextOptions::default().with_length(32).with_top_k(1);
     let context = context(&model, &canceller, options);
     let mut generator = Generator::new(context, tokenizer, Sampling::default());
 
@@ -53,7 +49,7 @@ fn a_reply_is_reported_and_can_be_stopped() -> opdock_models::Result<()> {
     let (mut text, mut fed, mut compiled) = (String::new(), 0, false);
     let whole = generator.generate(&prompt, 4, |event| {
         match event {
-            Event::Preparing(progress) => compiled = progress.compiled == progress.steps,
+            Event::Preparing(at) => compiled = at.stage == Stage::Compile && at.done == at.total,
             Event::Prompt { done, .. } => fed = done,
             Event::Text(piece) => text += piece,
             _ => {}
@@ -68,7 +64,8 @@ fn a_reply_is_reported_and_can_be_stopped() -> opdock_models::Result<()> {
     assert_eq!((&*short.text, short.stop, short.prefill.tokens), (" five", Stop::Interrupted, 1));
 
     // The context chooses one token on the device, which is too few for this.
-    generator.set_sampling(Sampling { temperature: 50.0, top_k: 0, top_p: 1.0, seed: 1 });
+    let wild = Sampling::default().with_temperature(50.0).with_top_k(0).with_top_p(1.0);
+    generator.set_sampling(wild.with_seed(1));
     assert_ne!(generator.generate(&prompt, 4, |_| Continue(()))?.tokens, whole.tokens);
     Ok(())
 }
@@ -78,7 +75,7 @@ fn a_context_that_is_cancelled_in_mid_step_stays_right() -> opdock_models::Resul
     for name in ["llama3", "qwen35"] {
         let (model, canceller) =
             (Model::new(Checkpoint::open(seeded_gguf(name))?)?, Canceller::new());
-        let options = ContextOptions { length: Some(200), batch: 64, ..Default::default() };
+        let options = ContextOptions::default().with_length(200).with_batch(64);
         let (mut context, tokens) = (context(&model, &canceller, options), seeded_tokens(1, 192));
         let expected = context.feed(0, &tokens)?.to_vec();
         let mut cancelled = 0;

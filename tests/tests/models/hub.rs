@@ -146,9 +146,10 @@ fn a_hub_that_cannot_serve_is_one_line() {
 #[test]
 fn a_download_can_be_cancelled_and_resumed() {
     let (setup, canceller) = (Setup::new(), opdock::Canceller::new());
-    let (endpoint, cache) = (setup.hub.endpoint.clone(), Some(setup.home.path().join("hub")));
-    let hub = Hub { endpoint, cache, offline: false, ..Hub::from_env() };
-    let hub = hub.with_canceller(canceller.clone());
+    let mut hub = Hub::from_env().with_canceller(canceller.clone());
+    hub.endpoint = setup.hub.endpoint.clone();
+    hub.cache = Some(setup.home.path().join("hub"));
+    hub.offline = false;
     let stopped = hub.resolve(GGUF, &mut |progress| {
         if progress.done > 0 {
             canceller.cancel();

@@ -34,7 +34,7 @@ fn cases() -> Vec<Case> {
 fn context(model: &Path, policy: &Policy) -> Context {
     let registry = Registry::builder().option("vulkan.validation", "on").build().unwrap();
     let model = Model::new(Checkpoint::open(model).unwrap()).unwrap();
-    let options = ContextOptions { length: Some(128), ..Default::default() };
+    let options = ContextOptions::default().with_length(128);
     model.context(registry.workspace(policy).unwrap(), options).unwrap()
 }
 
@@ -74,7 +74,7 @@ fn check_both_formats(folder: &Path, policy: &Policy, originals: usize) -> Vec<S
 }
 
 fn only(devices: &[&str]) -> Policy {
-    Policy { devices: devices.iter().map(|id| id.to_string()).collect(), ..Policy::default() }
+    Policy::default().with_devices(devices)
 }
 
 #[test]
@@ -95,9 +95,9 @@ fn on_vulkan() {
 #[test]
 fn split_between_vulkan_and_the_cpu() {
     if let Some(folder) = default_model().filter(|_| has_vulkan()) {
-        let memory_limits = vec![("vulkan:0".into(), 100 << 20)];
-        let policy =
-            Policy { prefer: Some("vulkan".into()), memory_limits, ..only(&["cpu", "vulkan"]) };
+        let policy = only(&["cpu", "vulkan"])
+            .with_preferred("vulkan")
+            .with_memory_limit("vulkan:0", 100 << 20);
         assert_eq!(check_both_formats(folder, &policy, 1), ["vulkan:0", "cpu:0"]);
     }
 }

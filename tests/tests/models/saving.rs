@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use opdock::DType;
 use opdock_models::{Checkpoint, Message, Tokenizer};
 use opdock_tests::gguf::{Gguf, Tensor};
-use opdock_tests::{default_model, opdock};
+use opdock_tests::{CPU_IN_F32, default_model, opdock};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::json;
@@ -20,7 +20,7 @@ const TEXT: &str = "<|im_start|>It's 1234  naïve cabs,\n\n中文!<|im_end|>";
 
 fn run(model: &Path, adapter: Option<&Path>) -> Vec<Vec<f32>> {
     let lora = adapter.map(|folder| format!("--lora {}", folder.display())).unwrap_or_default();
-    logits(model, &seeded_tokens(1, 8), &format!("{CPU} --kv-type f32 {lora}"))
+    logits(model, &seeded_tokens(1, 8), &format!("{CPU_IN_F32} --kv-type f32 {lora}"))
 }
 
 /// Takes one step, and gives the loss that its data has after it.

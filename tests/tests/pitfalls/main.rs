@@ -22,7 +22,7 @@ fn compile(device: &str, graph: &Graph, outputs: &[Value]) -> opdock::Result<Ses
         let builder = Registry::builder().search(false).self_test(false);
         builder.option("vulkan.validation", "on").build().unwrap()
     });
-    let policy = Policy { devices: vec![device.to_owned()], ..Policy::default() };
+    let policy = Policy::default().with_devices([device]);
     REGISTRY.workspace(&policy)?.plan(graph, outputs.iter().copied())?.compile()
 }
 

@@ -40,7 +40,7 @@ fn a_fallback_shows_with_its_reason_and_its_cost() -> Result<()> {
     let x = graph.input("x", DType::F32, [1, 1000]);
     let scores = graph.exp(x)?;
     let best = graph.top_k(scores, 4)?;
-    let policy = Policy { prefer: Some("mock:0".into()), explain: true, ..Policy::default() };
+    let policy = Policy::default().with_preferred("mock:0").with_explain(true);
     let plan = registry.workspace(&policy)?.plan(&graph, [best])?;
     let node = plan.nodes().iter().find(|node| node.op == "top_k").unwrap();
     assert_eq!(node.device, "mock:1");

@@ -149,7 +149,7 @@ fn rust_structs(sources: &str) -> impl Iterator<Item = (&str, &str)> {
     structs.filter(|(name, _)| name.chars().all(char::is_alphanumeric) && *name != "Tables")
 }
 
-fn rust_declarations() -> BTreeSet<String> {
+pub fn rust_declarations() -> BTreeSet<String> {
     let sources = &rust_sources();
     let mut c = Translator { sources, declarations: BTreeSet::new() };
     rust_structs(sources).for_each(|(name, body)| c.structure(name, body));
@@ -187,7 +187,7 @@ fn rust_declarations() -> BTreeSet<String> {
 }
 
 /// The header's typedefs, constants and entry point.
-fn c_declarations(header: &str) -> BTreeSet<String> {
+pub fn c_declarations(header: &str) -> BTreeSet<String> {
     let code: String =
         header.split("/*").map(|part| part.split_once("*/").map_or(part, |x| x.1)).collect();
     let (mut found, mut open) = (BTreeSet::new(), String::new());
@@ -251,8 +251,8 @@ fn walk(layout: &'static TypeLayout, found: &mut BTreeMap<&str, &'static TypeLay
     }
 }
 
-#[test]
-fn a_c_compiler_lays_the_structs_out_as_rust_does() {
+/// Each struct's size and each field's place, as Rust has them: C expressions and their values.
+pub fn rust_layout() -> Vec<String> {
     let mut layouts = BTreeMap::new();
     for root in [
         Tables::LAYOUT,
@@ -266,21 +266,27 @@ fn a_c_compiler_lays_the_structs_out_as_rust_does() {
     ] {
         walk(root, &mut layouts);
     }
-    let mut main = String::new();
+    let mut facts = Vec::new();
     for (name, _) in rust_structs(&rust_sources()) {
         let layout = layouts.get(name).unwrap_or_else(|| panic!("no root above leads to {name}"));
         assert_eq!(layout.repr_attr(), ReprAttr::C, "{name}");
-        main += &format!("assert(sizeof(Opdock{name}) == {});\n", layout.size());
+        facts.push(format!("sizeof(Opdock{name}) == {}", layout.size()));
         let mut end = 0usize;
         for field in layout.get_fields().unwrap() {
             let (size, alignment) = (field.layout().size(), field.layout().alignment());
             let (field, offset) = (field.name(), end.next_multiple_of(alignment));
-            main += &format!("assert(offsetof(Opdock{name}, {field}) == {offset});\n");
-            main += &format!("assert(sizeof(((Opdock{name} *)0)->{field}) == {size});\n");
+            facts.push(format!("offsetof(Opdock{name}, {field}) == {offset}"));
+            facts.push(format!("sizeof(((Opdock{name} *)0)->{field}) == {size}"));
             end = offset + size;
         }
     }
-    build_and_run(C, &main);
+    facts
+}
+
+#[test]
+fn a_c_compiler_lays_the_structs_out_as_rust_does() {
+    let checks: String = rust_layout().iter().map(|fact| format!("assert({fact});\n")).collect();
+    build_and_run(C, &checks);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Plugins as strangers write them: the header, the templates, and ops of their own.
 
 mod compatibility;
+mod frozen;
 mod header;
 mod own_ops;
 mod templates;

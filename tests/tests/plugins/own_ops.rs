@@ -12,7 +12,7 @@ fn registry() -> Registry {
 }
 
 fn on(devices: &[&str]) -> Policy {
-    Policy { devices: devices.iter().map(|&id| id.to_owned()).collect(), ..Policy::default() }
+    Policy::default().with_devices(devices)
 }
 
 #[test]

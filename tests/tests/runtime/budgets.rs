@@ -1,6 +1,6 @@
 //! Heaps, limits, and devices that give less than they promise.
 
-use opdock::{Constant, Plan, Policy};
+use opdock::{Constant, DType, Graph, Plan, Policy};
 use serde_json::json;
 
 use crate::support::*;
@@ -98,7 +98,7 @@ fn a_failed_allocation_leads_to_a_plan_with_less() {
 #[test]
 fn a_limit_that_is_too_low_is_named() {
     let (graph, _, y) = layers(&[phantom(&[1024, 1024])], 1);
-    let policy = Policy { memory_limits: vec![("mock".into(), 1 << 20)], ..on("mock") };
+    let policy = on("mock").with_memory_limit("mock", 1 << 20);
     assert_error(
         mocks(json!([{}])).workspace(&policy).unwrap().plan(&graph, [y]),
         &["3.0 MiB is missing", "--memory-limit"],
@@ -118,4 +118,33 @@ fn plans_share_one_copy_of_each_weight_and_one_arena() {
     });
     assert_eq!(peak_held(&lines, 0), largest);
     assert_eq!(workspace.loaded().copied, 4 * 64 * 64 * 4);
+}
+
+/// The CPU's plan for so many products of one input, each reduced at once.
+fn plan_products(count: usize, rows: usize, tokens: usize) -> opdock::Result<Plan> {
+    let mut graph = Graph::new();
+    let x = graph.input("x", DType::F32, [tokens, 32]);
+    let w = graph.constant("w", phantom(&[rows, 32]));
+    let mut best = Vec::new();
+    for _ in 0..count {
+        let scores = graph.mul_mat(w, x)?;
+        best.push(graph.max_rows(scores)?);
+    }
+    builder().build()?.workspace(&on("cpu"))?.plan(&graph, best)
+}
+
+#[test]
+fn fusion_does_not_make_large_results_live_together() -> opdock::Result<()> {
+    // Each result is 8 MiB.
+    let plan = plan_products(32, 4096, 512)?;
+    assert!(held(&plan, "cpu:0") < 10 << 20, "{plan}");
+    Ok(())
+}
+
+#[test]
+fn ten_thousand_products_of_one_input_are_fused_eight_at_a_time() -> opdock::Result<()> {
+    let plan = plan_products(10_000, 16, 1)?;
+    let mut products = plan.nodes().iter().filter(|node| node.op == "mul_mat");
+    assert!(products.all(|node| node.fusion.split('+').count() == 8));
+    Ok(())
 }

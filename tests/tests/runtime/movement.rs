@@ -1,6 +1,6 @@
 //! How data moves: imports, the application's own memory, and overlap.
 
-use opdock::{Array, Bindings, DType, Graph, Policy};
+use opdock::{Array, Bindings, DType, Graph};
 use opdock_tests::{default_model, has_vulkan, opdock};
 use serde_json::json;
 
@@ -154,7 +154,7 @@ fn a_profile_times_each_group_beside_its_prediction() -> opdock::Result<()> {
     let (mut graph, x, y) = layers(&[array(1, &[64, 64]).into(), array(2, &[64, 64]).into()], 3);
     let y = graph.named("last").exp(y)?;
     graph.pin(y, "mock:1")?;
-    let policy = Policy { profile: Some(opdock::ProfileMode::Serial), ..on("mock:0,mock:1") };
+    let policy = on("mock:0,mock:1").with_profile(opdock::ProfileMode::Serial);
     let workspace = mocks(json!([{}, {"refuses": ["mul_mat"]}])).workspace(&policy)?;
     workspace.plan(&graph, [y])?.compile()?.run_all([(x, &values(3, 192))])?;
     let spans = workspace.take_profile();

@@ -115,11 +115,8 @@ impl Puzzle {
         let limit = |device: usize| {
             (format!("mock:{device}"), self.capacity[device] * WEIGHT + WEIGHT * 3 / 4)
         };
-        let policy = Policy {
-            memory_limits: (0..3).map(limit).collect(),
-            explain: true,
-            ..on("mock:0,mock:1,mock:2")
-        };
+        let mut policy = on("mock:0,mock:1,mock:2").with_explain(true);
+        policy.memory_limits = (0..3).map(limit).collect();
         let mut graph = Graph::new();
         let (x, mut results) = (graph.input("x", DType::F32, [1, WIDTH]), Vec::<Value>::new());
         for (op, inputs) in &self.nodes {
@@ -212,6 +209,28 @@ fn weights_that_are_mostly_unread_leave_a_full_card_first() -> opdock::Result<()
 }
 
 #[test]
+fn experts_leave_a_full_card_before_dense_weights_do() -> opdock::Result<()> {
+    let mut graph = Graph::new();
+    let mut x = graph.input("x", DType::F32, [1, 1, 1024]);
+    let ids = graph.input("ids", DType::I32, [1, 1]);
+    for layer in 0..6 {
+        let experts = graph.constant("experts", phantom(&[16, 1024, 1024]));
+        let (up, down) = (phantom(&[8192, 1024]), phantom(&[1024, 8192]));
+        let (up, down) = (graph.constant("up", up), graph.constant("down", down));
+        x = graph.named(format!("experts{layer}")).mul_mat_id(experts, x, ids)?;
+        x = graph.named(format!("up{layer}")).mul_mat(up, x)?;
+        x = graph.named(format!("down{layer}")).mul_mat(down, x)?;
+    }
+    let mut machine = json!([processor(), {"heap": 450 << 20, "claims_all": true}]);
+    machine[0]["claims_all"] = json!(true);
+    let plan = workspace(machine).plan(&graph, [x])?;
+    for node in plan.nodes() {
+        assert_eq!(node.device == "mock:0", node.name.starts_with("experts"), "{plan}");
+    }
+    Ok(())
+}
+
+#[test]
 fn a_long_prompt_streams_the_weights_that_decoding_leaves_on_the_host() -> opdock::Result<()> {
     let weights: Vec<_> = (0..12).map(|seed| array(seed, &[256, 256]).into()).collect();
     let ((decode, _, token), (prefill, x, y)) = (layers(&weights, 1), layers(&weights, 16));
@@ -240,15 +259,9 @@ fn a_software_device_is_not_even_opened_unless_it_is_needed() -> opdock::Result<
     assert!(
         lines.contains(&"mock: 0 open".to_owned()) && !lines.contains(&"mock: 1 open".to_owned())
     );
+    assert_eq!(device_of(&plan(on("mock:0,mock:1").with_preferred("mock:1")), "layer0"), "mock:1");
     assert_eq!(
-        device_of(&plan(Policy { prefer: Some("mock:1".into()), ..on("mock:0,mock:1") }), "layer0"),
-        "mock:1"
-    );
-    assert_eq!(
-        device_of(
-            &plan(Policy { memory_limits: vec![("mock".into(), 4096)], ..on("mock:0,mock:1") }),
-            "layer0"
-        ),
+        device_of(&plan(on("mock:0,mock:1").with_memory_limit("mock", 4096)), "layer0"),
         "mock:1"
     );
     Ok(())
@@ -265,11 +278,7 @@ fn a_preferred_device_that_overflows_gets_one_piece() -> opdock::Result<()> {
         let product = graph.mul_mat(w, scaled)?;
         x = graph.add(x, product)?;
     }
-    let policy = Policy {
-        prefer: Some("mock:1".into()),
-        memory_limits: vec![("mock:1".into(), 1 << 20)],
-        ..on("mock:0,mock:1")
-    };
+    let policy = on("mock:0,mock:1").with_preferred("mock:1").with_memory_limit("mock:1", 1 << 20);
     let plan = mocks(json!([processor(), {"node": 1.0}])).workspace(&policy)?.plan(&graph, [x])?;
     let pieces: Vec<_> = plan
         .nodes()

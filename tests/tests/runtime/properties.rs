@@ -120,8 +120,9 @@ fn every_graph_gives_the_cpus_result_or_a_refusal_and_keeps_its_budgets() {
         for value in sample.graph.values().filter(|_| rng.f32() < 0.01) {
             _ = sample.graph.pin(value, &ids[count - 1]);
         }
-        let policy =
-            Policy { devices: ids, prefer, memory_limits: limits.clone(), ..Policy::default() };
+        let mut policy = Policy::default().with_devices(ids);
+        policy.prefer = prefer;
+        policy.memory_limits = limits.clone();
 
         let mut outcome = None;
         let lines = logs(|| outcome = Some(run(&registry.workspace(&policy).unwrap(), &sample)));

@@ -27,7 +27,7 @@ fn multiply(registry: &Registry) -> String {
         let [result] = plan.compile().unwrap().run([(x, &array(2, &[3, 16]))]).unwrap();
         (result, device_of(&plan, "layer0").to_owned())
     };
-    let (actual, device) = run(&Policy { prefer: Some("mock".into()), ..on("cpu,mock") });
+    let (actual, device) = run(&on("cpu,mock").with_preferred("mock"));
     assert_close(&actual, &run(&on("cpu")).0, 1e-5, "the product");
     device
 }

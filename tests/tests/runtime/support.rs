@@ -21,7 +21,7 @@ pub fn mocks(devices: serde_json::Value) -> Registry {
 }
 
 pub fn on(devices: &str) -> Policy {
-    Policy { devices: devices.split(',').map(str::to_owned).collect(), ..Policy::default() }
+    Policy::default().with_devices(devices.split(','))
 }
 
 /// A workspace on the described devices alone.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use opdock_tests::gguf::Gguf;
-use opdock_tests::{Opdock, has_vulkan, opdock, repository_path};
+use opdock_tests::{CPU_IN_F32, Opdock, has_vulkan, opdock, repository_path};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -37,7 +37,7 @@ impl Job {
     }
 
     fn train(&self, flags: &str) -> Opdock {
-        let device = if flags.contains("--device") { "" } else { "--device cpu" };
+        let device = if flags.contains("--device") { "" } else { CPU_IN_F32 };
         opdock(&format!("train --json --seq 16 {device} {flags}"))
             .flag("-m", &self.model)
             .flag("--data", self.path("data"))
@@ -57,7 +57,7 @@ impl Job {
 
     /// The mean loss of a record, from `opdock logits`.
     fn loss_of(&self, tokens: &[usize], adapter: Option<&Path>) -> f64 {
-        let command = opdock("logits --device cpu --kv-type f32").flag("-m", &self.model);
+        let command = opdock(&format!("logits {CPU_IN_F32} --kv-type f32")).flag("-m", &self.model);
         let command = adapter.into_iter().fold(command, |command, x| command.flag("--lora", x));
         command.flag("--tokens", format!("{tokens:?}")).flag("-o", self.path("npy")).succeeds();
         let file = std::fs::read(self.path("npy")).unwrap();

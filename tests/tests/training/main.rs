@@ -1,6 +1,7 @@
 //! Gradients, the trainer, and `opdock train`.
 
 mod command;
+mod frozen;
 mod gradients;
 
 use std::sync::LazyLock;
@@ -11,5 +12,5 @@ use opdock::{Policy, Registry, Workspace};
 fn workspace(device: &str) -> Workspace {
     static REGISTRY: LazyLock<Registry> =
         LazyLock::new(|| Registry::builder().search(false).threads(2).build().unwrap());
-    REGISTRY.workspace(&Policy { devices: vec![device.into()], ..Policy::default() }).unwrap()
+    REGISTRY.workspace(&Policy::default().with_devices([device])).unwrap()
 }

@@ -26,6 +26,7 @@ pub fn decode(dtype: DType, bytes: &[u8], values: &mut [f32]) {
 /// [`decode`], compiled into its caller so that it uses the caller's vector instructions. It is
 /// large: call it in one place for each instruction set.
 #[inline(always)]
+#[doc(hidden)]
 pub fn decode_inlined(dtype: DType, bytes: &[u8], values: &mut [f32]) {
     assert_whole_blocks(dtype, bytes.len(), values.len());
     macro_rules! each_block {

@@ -19,6 +19,7 @@ pub fn encode(dtype: DType, values: &[f32], bytes: &mut [u8]) {
 
 /// [`encode`], compiled into its caller so that it uses the caller's vector instructions.
 #[inline(always)]
+#[doc(hidden)]
 pub fn encode_inlined(dtype: DType, values: &[f32], bytes: &mut [u8]) {
     assert_whole_blocks(dtype, bytes.len(), values.len());
     assert!(dtype.is_encodable(), "{dtype} cannot be written");

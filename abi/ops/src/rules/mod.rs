@@ -14,7 +14,7 @@ pub(crate) use {
     views::*,
 };
 
-use crate::schema::ensure;
+use crate::error::ensure;
 use crate::{DType, OpError, TensorType};
 
 type Checked<T = ()> = Result<T, OpError>;

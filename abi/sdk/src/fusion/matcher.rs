@@ -7,6 +7,9 @@ use rustc_hash::FxHashSet;
 use super::{Dataflow, Fusion};
 use crate::Node;
 
+/// How far [`Matcher::siblings`] looks.
+const REACH: usize = 16;
+
 /// Builds the answer to [`prepare`](crate::Prepare::prepare). It derefs to the [`Dataflow`].
 ///
 /// ```
@@ -70,6 +73,7 @@ impl<'a> Matcher<'a> {
     }
 
     /// The unfused nodes, `node` among them, that have its op and the very same tensor as `input`.
+    /// So that matching takes linear time, it looks only at that tensor's 16 users on either side.
     pub fn siblings(&self, node: usize, input: usize) -> Vec<usize> {
         let nodes = self.nodes();
         let Some(Some(shared)) = nodes[node].inputs.get(input) else { return Vec::new() };
@@ -78,7 +82,10 @@ impl<'a> Matcher<'a> {
                 && nodes[other].inputs[input].as_ref() == Some(shared)
                 && self.producer(other, input) == self.producer(node, input)
         };
-        self.users(shared).iter().copied().filter(is_sibling).collect()
+        let users = self.users(shared);
+        let place = users.partition_point(|&user| user < node);
+        let near = &users[place.saturating_sub(REACH)..users.len().min(place + REACH + 1)];
+        near.iter().copied().filter(is_sibling).collect()
     }
 
     /// Makes one step of the fusion's nodes, moving other nodes out of its way. It changes nothing

@@ -5,6 +5,7 @@ use crate::{DType, Node, Op, Refusal, Tensor, Unary};
 
 /// What turns logits into scores, or the chosen scores into shares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(hidden)]
 pub enum RoutingStep {
     /// They stay as they are.
     Nothing,
@@ -23,6 +24,7 @@ pub enum RoutingStep {
 /// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub struct Routing<'a> {
     /// Dense f32, with a row for each token.
     pub logits: &'a Tensor,

@@ -9,6 +9,9 @@ use super::gained_norm;
 use crate::kernels::rope::{self, Chain, Rotation};
 use crate::program::Program;
 
+/// Enough for a layer's queries, keys and values. All of a group's results are live at once.
+const MAX_CHAINS: usize = 4;
+
 /// Fuses the largest valid group that begins at `start`, if there is one.
 pub fn fuse(matcher: &mut Matcher, start: usize) {
     if matcher.is_fused(start) {
@@ -29,11 +32,14 @@ pub fn fuse(matcher: &mut Matcher, start: usize) {
         }
         group = longer;
         chain_ends.push(group.len());
+        if chain_ends.len() == MAX_CHAINS {
+            break;
+        }
     }
     for group in chain_ends.into_iter().rev().filter(|&end| end > 1).map(|end| &group[..end]) {
         let elided = elided(matcher, group).unwrap_or_default();
         let ops: Vec<_> = group.iter().map(|&node| nodes[node].op.as_str()).collect();
-        if matcher.fuse(Fusion { label: ops.join("+"), elided, ..Fusion::new(group, 0) }) {
+        if matcher.fuse(Fusion::new(group, 0).with_label(ops.join("+")).with_elided(elided)) {
             return;
         }
     }

@@ -11,21 +11,9 @@ use std::marker::PhantomData;
 pub struct Amx(());
 
 impl Amx {
-    /// Asks for the permission, which holds for the whole process. Linux grants it only on a
-    /// processor with tiles, and all of those multiply bytes and bf16.
+    /// Asks for the permission. Every processor that has tiles multiplies bytes and bf16.
     pub(super) fn detect() -> Option<Self> {
-        #[cfg(target_os = "linux")]
-        {
-            const ARCH_REQ_XCOMP_PERM: libc::c_long = 0x1023;
-            const XFEATURE_XTILEDATA: libc::c_long = 18;
-            // SAFETY: the call takes no pointer, and only lets the saved state of threads grow.
-            let status = unsafe {
-                libc::syscall(libc::SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
-            };
-            (status == 0).then_some(Self(()))
-        }
-        #[cfg(not(target_os = "linux"))]
-        None
+        crate::platform::request_amx().then_some(Self(()))
     }
 
     /// Zeroes this thread's tiles, and gives each its rows and its bytes in a row.

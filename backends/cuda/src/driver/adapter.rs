@@ -57,9 +57,11 @@ impl Caps {
     pub fn new(adapter: &Adapter, settings: &Settings) -> Self {
         // Older drivers cannot capture an early start in a graph.
         let overlaps = settings.overlap && adapter.driver >= Version(12, 3);
+        // The rings of `wgmma` are sized for all of Hopper's shared memory.
+        let has_room = settings.shared_bytes >= adapter.hardware.shared_bytes;
         Self {
             tensor_cores: settings.tensor_cores,
-            wgmma: adapter.hardware.wgmma && settings.wgmma && settings.tensor_cores,
+            wgmma: adapter.hardware.wgmma && settings.wgmma && settings.tensor_cores && has_room,
             overlap: adapter.hardware.overlap && overlaps,
             shared_bytes: adapter.hardware.shared_bytes.min(settings.shared_bytes),
             ..adapter.hardware

@@ -28,22 +28,26 @@ impl Context {
         Ok(Arc::new(Self { device, handle }))
     }
 
-    /// Makes this thread's next calls go to this context.
-    pub fn enter(&self) -> Result<()> {
-        // SAFETY: the context is retained.
-        unsafe { call!(cuCtxSetCurrent(self.handle)) }
+    /// Makes this thread's calls go to this context, while the result lives.
+    pub fn enter(&self) -> Result<Entered> {
+        // SAFETY: the pointer is to one handle, and the context is retained.
+        unsafe {
+            let current = output(null_mut(), |to| call!(cuCtxGetCurrent(to)))?;
+            call!(cuCtxSetCurrent(self.handle))?;
+            Ok(Entered((!current.is_null() && current != self.handle).then_some(current)))
+        }
     }
 
     /// Frees a handle. That fails only once the device is lost, which other calls report.
     pub(super) fn dispose(&self, free: impl FnOnce() -> Result<()>) {
-        if let Err(error) = self.enter().and_then(|()| free()) {
+        if let Err(error) = self.enter().and_then(|_entered| free()) {
             tracing::debug!("{error}");
         }
     }
 
     /// Bytes of the device's memory.
     pub fn free_and_total(&self) -> Result<(usize, usize)> {
-        self.enter()?;
+        let _entered = self.enter()?;
         let (mut free, mut total) = (0, 0);
         // SAFETY: each pointer is to one size.
         unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }?;
@@ -55,6 +59,19 @@ impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: it was retained once, and every handle in it held it alive.
         let _ = unsafe { call!(cuDevicePrimaryCtxRelease_v2(self.device)) };
+    }
+}
+
+/// The context that was current before, if it was another. The thread is the application's, which
+/// may be using another card.
+pub struct Entered(Option<CUcontext>);
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        if let Some(earlier) = self.0 {
+            // SAFETY: the driver gave the handle, as this thread's own.
+            let _ = unsafe { call!(cuCtxSetCurrent(earlier)) };
+        }
     }
 }
 

@@ -2,16 +2,18 @@
 
 pub mod adapter;
 pub mod boxes;
+mod calls;
 pub mod context;
 pub mod memory;
 pub mod stream;
 pub mod transfers;
 
-use std::ffi::CStr;
 use std::fmt;
 
 use cudarc::driver::sys::{self, CUresult};
-use opdock_sdk::{Error, ErrorKind, Result};
+use opdock_sdk::{Error, Result};
+
+use self::calls::{call, checked, status};
 
 /// A release of CUDA.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,33 +29,6 @@ impl fmt::Display for Version {
     }
 }
 
-/// Turns the status of the driver's `function` into an error.
-fn checked(function: &str, status: CUresult) -> Result<()> {
-    let kind = match status as u32 {
-        0 => return Ok(()),
-        2 => ErrorKind::OutOfMemory,
-        // A fault in a kernel or in the hardware, after which the context is of no more use.
-        214 | 700 | 702 | 709 | 710 | 714..=719 | 999 => ErrorKind::DeviceLost,
-        _ => ErrorKind::Internal,
-    };
-    let mut text = std::ptr::null();
-    // SAFETY: the driver leaves the pointer null, or points it at a static string.
-    let text = unsafe {
-        let _ = sys::cuGetErrorString(status, &mut text);
-        if text.is_null() { c"the driver gives no reason" } else { CStr::from_ptr(text) }
-    };
-    let (text, code) = (text.to_string_lossy(), status as u32);
-    Err(Error::new(kind, format_args!("{function}: {text} (CUDA error {code})")))
-}
-
-/// Calls a function of the driver, inside the caller's `unsafe` block.
-macro_rules! call {
-    ($function:ident($($argument:expr),* $(,)?)) => {
-        $crate::driver::checked(stringify!($function), cudarc::driver::sys::$function($($argument),*))
-    };
-}
-use call;
-
 /// The value that a call writes through the pointer that it is given.
 fn output<T>(initial: T, write: impl FnOnce(*mut T) -> Result<()>) -> Result<T> {
     let mut value = initial;
@@ -66,16 +41,9 @@ pub fn start() -> Result<Version> {
     if !unsafe { sys::is_culib_present() } {
         return Err(Error::unsupported("there is no NVIDIA driver: libcuda was not found"));
     }
-    for function in ["cuInit", "cuDriverGetVersion", "cuGetErrorString"] {
-        // SAFETY: the library is present, and the symbol is not used.
-        if unsafe { sys::culib().get::<*const ()>(function) }.is_err() {
-            let reason = format_args!("libcuda is not a working driver: it lacks {function}");
-            return Err(Error::unsupported(reason));
-        }
-    }
-    // SAFETY: the function exists, and takes no pointers.
-    match unsafe { sys::cuInit(0) } {
-        CUresult::CUDA_ERROR_STUB_LIBRARY => Err(Error::internal(
+    // SAFETY: the function takes no pointers.
+    match unsafe { status!(cuInit(0)) }? {
+        status if status == CUresult::CUDA_ERROR_STUB_LIBRARY as u32 => Err(Error::internal(
             "libcuda is the toolkit's stub; take its folder off the library path",
         )),
         status => checked("cuInit", status),

@@ -192,7 +192,9 @@ impl Transfers {
             }
         };
         stream.copy((&landing, 0), (buffer, offset), len)?;
-        Ok(Read { landing, done: stream.mark()? })
+        // The landing must outlive the copy.
+        let done = stream.mark().inspect_err(|_| drop(stream.wait()))?;
+        Ok(Read { landing, done })
     }
 
     pub fn finish_read(&mut self, read: Read, out: &mut [u8]) -> Result<()> {

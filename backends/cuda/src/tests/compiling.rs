@@ -74,7 +74,8 @@ fn all_launches(caps: &Caps) -> Vec<Launch> {
 
 #[test]
 fn the_graphs_reach_every_source_and_fit_each_card() {
-    for caps in [75, 86, 90, 120].map(caps) {
+    let small_hopper = Caps { shared_bytes: 64 << 10, wgmma: false, ..caps(90) };
+    for caps in [75, 86, 90, 120].map(caps).into_iter().chain([small_hopper]) {
         let launches = all_launches(&caps);
         let files = launches.iter().map(|launch| format!("{}.cu", launch.program().file));
         let sources = KERNELS.iter().map(|source| source.path.to_owned());
@@ -82,6 +83,9 @@ fn the_graphs_reach_every_source_and_fit_each_card() {
         assert_eq!(BTreeSet::from_iter(files), BTreeSet::from_iter(sources));
         for launch in launches {
             assert!(launch.grid.shared_bytes <= caps.shared_bytes, "{:?}", launch.program());
+            assert!(launch.grid.threads <= 1024, "{:?}", launch.program());
+            // Before CUDA 12.1 an argument has at most 4 KiB, which includes the header and padding.
+            assert!(launch.fields.bytes.len() + 128 <= 4096, "{:?}", launch.program());
         }
     }
 }

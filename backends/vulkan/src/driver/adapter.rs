@@ -44,6 +44,8 @@ pub struct Adapter {
     pub max_buffer_bytes: u64,
     pub host_import: Option<HostImport>,
     pub(super) queue_family: u32,
+    /// The width of its clock, or 0 if it has none.
+    pub(super) timestamp_bits: u32,
     pub(super) float_modes: Vec<FloatMode>,
     /// Pipelines must ask for `caps.subgroup_size`, because the device has others.
     pub(super) pins_subgroup_size: bool,
@@ -146,7 +148,7 @@ impl Adapter {
         // A queue without graphics does not wait behind the desktop's drawing.
         let computing =
             (0..).zip(families).filter(|(_, f)| f.queue_flags.contains(vk::QueueFlags::COMPUTE));
-        let (queue_family, _) = computing
+        let (queue_family, family) = computing
             .min_by_key(|(_, family)| family.queue_flags.contains(vk::QueueFlags::GRAPHICS))
             .ok_or_else(|| lacks("a compute queue"))?;
 
@@ -187,10 +189,14 @@ impl Adapter {
             return Err(lacks("a way to fix the subgroup size"));
         }
         let subgroup_size = 32.clamp(core13.min_subgroup_size, core13.max_subgroup_size);
+        let most_pinned = core13.max_compute_workgroup_subgroups.saturating_mul(subgroup_size);
+        if pins_subgroup_size && most_pinned < 128 {
+            return Err(lacks("workgroups of 128 threads with a fixed subgroup size"));
+        }
         let limits = &properties.limits;
         let max_threads = (limits.max_compute_work_group_invocations)
             .min(limits.max_compute_work_group_size[0])
-            .min(core13.max_compute_workgroup_subgroups.saturating_mul(subgroup_size))
+            .min(most_pinned)
             .clamp(128, 1024);
         let software = properties.device_type == vk::PhysicalDeviceType::CPU;
         let cores = match nvidia.shader_sm_count.max(amd.active_compute_unit_count) {
@@ -227,6 +233,7 @@ impl Adapter {
             )
             .filter(|_| imports),
             queue_family,
+            timestamp_bits: family.timestamp_valid_bits,
             float_modes: supported_modes(&core12),
             pins_subgroup_size,
             extensions,

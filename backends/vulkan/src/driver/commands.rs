@@ -250,7 +250,7 @@ pub struct Timestamps {
 
 impl Timestamps {
     pub fn new(gpu: &Arc<Gpu>, count: usize) -> Result<Self> {
-        if gpu.adapter.properties.limits.timestamp_compute_and_graphics == vk::FALSE {
+        if gpu.adapter.timestamp_bits == 0 {
             return Err(Error::unsupported("the device has no timestamps"));
         }
         let count = count as u32;
@@ -276,8 +276,15 @@ impl Timestamps {
         }
         .during("reading timestamps")?;
         let tick = f64::from(self.gpu.adapter.properties.limits.timestamp_period) * 1e-9;
-        Ok(ticks.windows(2).map(|pair| pair[1].saturating_sub(pair[0]) as f64 * tick).collect())
+        let bits = self.gpu.adapter.timestamp_bits;
+        Ok(ticks.windows(2).map(|pair| elapsed(pair[0], pair[1], bits) as f64 * tick).collect())
     }
+}
+
+/// The ticks of a clock of so many `bits`, which wraps around. A step backwards counts as none.
+fn elapsed(earlier: u64, later: u64, bits: u32) -> u64 {
+    let mask = u64::MAX >> (64 - bits);
+    Some(later.wrapping_sub(earlier) & mask).filter(|&ticks| ticks <= mask / 2).unwrap_or(0)
 }
 
 impl Drop for Timestamps {
@@ -285,5 +292,16 @@ impl Drop for Timestamps {
         self.gpu.wait_before_drop();
         // SAFETY: no work is running.
         unsafe { self.gpu.raw.destroy_query_pool(self.pool, None) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_interval_may_cross_the_end_of_a_narrow_clock() {
+        assert_eq!(elapsed((1 << 36) - 3, 4, 36), 7);
+        assert_eq!([elapsed(3, 10, 64), elapsed(10, 3, 64), elapsed(10, 3, 36)], [7, 0, 0]);
     }
 }

@@ -1,5 +1,6 @@
 //! An open device, its one queue, and the timeline that counts finished submissions.
 
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -28,6 +29,8 @@ pub struct Gpu {
     progress: Mutex<Progress>,
     /// Small buffers that were freed, the oldest first.
     spares: Mutex<Vec<Allocation>>,
+    /// How many more allocations the device allows.
+    pub(super) allocations_left: AtomicU32,
 }
 
 #[derive(Default)]
@@ -73,6 +76,7 @@ impl Gpu {
         // SAFETY: the device was made with this queue.
         let queue = unsafe { raw.get_device_queue(adapter.queue_family, 0) };
         let mut gpu = Self {
+            allocations_left: adapter.properties.limits.max_memory_allocation_count.into(),
             adapter,
             raw,
             queue,
@@ -162,7 +166,7 @@ impl Drop for Gpu {
         // SAFETY: every object of the device holds it, so only these are left.
         unsafe {
             let _ = self.raw.device_wait_idle();
-            self.spares().drain(..).for_each(|spare| spare.free(&self.raw));
+            self.spares().drain(..).for_each(|spare| spare.free(self));
             self.raw.destroy_semaphore(self.timeline, None);
             self.raw.destroy_device(None);
         }

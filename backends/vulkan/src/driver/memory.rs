@@ -2,6 +2,7 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use ash::vk::{self, MemoryPropertyFlags as Flags};
 use opdock_sdk::{Error, HostMemory, Result};
@@ -41,8 +42,9 @@ pub fn heap_size_and_free(adapter: &Adapter) -> (u64, u64) {
     (heap.size, if has_budget { free } else { heap.size })
 }
 
-/// The memory types among the bits of `allowed` that can serve `home`, the best first.
-fn memory_types(adapter: &Adapter, home: Home, allowed: u32) -> Vec<(u32, Flags)> {
+/// The memory types among the bits of `allowed` that can serve `home` and whose heap is of at least
+/// `size`, the best first.
+fn memory_types(adapter: &Adapter, home: Home, allowed: u32, size: u64) -> Vec<(u32, Flags)> {
     let (local, mapped) = (Flags::DEVICE_LOCAL, Flags::HOST_VISIBLE | Flags::HOST_COHERENT);
     let cached = mapped | Flags::HOST_CACHED;
     let wishes: &[Flags] = match home {
@@ -54,8 +56,10 @@ fn memory_types(adapter: &Adapter, home: Home, allowed: u32) -> Vec<(u32, Flags)
     // SAFETY: the physical device is alive.
     let memory = unsafe { adapter.instance.raw.get_physical_device_memory_properties(adapter.raw) };
     // Vulkan lists a type before those that have more flags. Flags beyond these need features.
-    let types = (0..).zip(memory.memory_types_as_slice().iter().map(|kind| kind.property_flags));
-    let types = types
+    let types = (0..)
+        .zip(memory.memory_types_as_slice())
+        .filter(|(_, kind)| size <= memory.memory_heaps[kind.heap_index as usize].size)
+        .map(|(index, kind)| (index, kind.property_flags))
         .filter(|&(index, flags)| allowed >> index & 1 == 1 && (local | cached).contains(flags));
     wishes
         .iter()
@@ -107,13 +111,27 @@ unsafe impl Sync for Allocation {}
 impl Allocation {
     /// # Safety
     /// Nothing uses it any more, nor any copy of it.
-    pub(super) unsafe fn free(self, device: &ash::Device) {
+    pub(super) unsafe fn free(self, gpu: &Gpu) {
         // SAFETY: the caller vouches for it. Freeing null memory does nothing.
         unsafe {
-            device.destroy_buffer(self.raw, None);
-            device.free_memory(self.memory, None);
+            gpu.raw.destroy_buffer(self.raw, None);
+            gpu.raw.free_memory(self.memory, None);
         }
+        gpu.allocations_left.fetch_add((self.memory != vk::DeviceMemory::null()).into(), Relaxed);
     }
+}
+
+/// Makes sure that the device allows one more allocation. A driver need not say when it does not.
+fn make_room(gpu: &Gpu) -> Result<()> {
+    while gpu.allocations_left.load(Relaxed) == 0 {
+        let spare = gpu.spares().pop().ok_or_else(|| {
+            let most = gpu.adapter.properties.limits.max_memory_allocation_count;
+            Error::out_of_memory(format!("the device allows only {most} buffers at a time"))
+        })?;
+        // SAFETY: no work uses a spare, and nothing else holds it.
+        unsafe { spare.free(gpu) };
+    }
+    Ok(())
 }
 
 /// A buffer with an allocation of its own.
@@ -171,6 +189,7 @@ impl Buffer {
                 gpu.adapter.max_buffer_bytes
             )));
         }
+        make_room(gpu)?;
         let usage = Usage::STORAGE_BUFFER
             | Usage::UNIFORM_BUFFER
             | Usage::SHADER_DEVICE_ADDRESS
@@ -209,7 +228,7 @@ impl Buffer {
             Some(address) => needs.memory_type_bits & importing_types(gpu, address)?,
             None => needs.memory_type_bits,
         };
-        let types = memory_types(&gpu.adapter, home, allowed);
+        let types = memory_types(&gpu.adapter, home, allowed, size.max(needs.size));
         let (memory, flags) =
             types.into_iter().find_map(allocate).ok_or_else(|| match imported {
                 Some(_) => Error::unsupported(format!("the driver refused to import {len} bytes")),
@@ -219,6 +238,7 @@ impl Buffer {
             })?;
         let made = &mut buffer.allocation;
         made.memory = memory;
+        gpu.allocations_left.fetch_sub(1, Relaxed);
         // SAFETY: the memory meets the buffer's needs, and is mapped only if it is host-visible.
         unsafe {
             gpu.raw.bind_buffer_memory(raw, memory, 0).during("binding a buffer")?;
@@ -267,7 +287,43 @@ impl Drop for Buffer {
         }
         if let Some(allocation) = unwanted {
             // SAFETY: no work is running, and neither a buffer nor the spares hold it any more.
-            unsafe { allocation.free(&self.gpu.raw) };
+            unsafe { allocation.free(&self.gpu) };
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use opdock_sdk::{ErrorKind, Options};
+
+    use super::*;
+    use crate::settings::Settings;
+
+    fn open() -> Option<Arc<Gpu>> {
+        let Ok(mut all) = crate::usable_adapters(&Settings::parse(&Options::default()).unwrap())
+        else {
+            eprintln!("skipped: there is no Vulkan device");
+            return None;
+        };
+        Some(Arc::new(Gpu::open(Arc::new(all.remove(0))).unwrap()))
+    }
+
+    #[test]
+    fn allocations_stop_at_the_devices_count_and_spares_give_way() {
+        let Some(gpu) = open() else { return };
+        gpu.allocations_left.store(2, Relaxed);
+        let allocate = |len| Buffer::new(&gpu, len, Home::Host);
+        let [small, large] = [1, 2 * SPARE_BYTES].map(|len| allocate(len).unwrap());
+        assert_eq!(allocate(1).err().map(|error| error.kind), Some(ErrorKind::OutOfMemory));
+        drop((small, large));
+        let _both = [2 * SPARE_BYTES; 2].map(|len| allocate(len).unwrap());
+    }
+
+    #[test]
+    fn no_heap_is_asked_for_more_than_its_size() {
+        let Some(gpu) = open() else { return };
+        let serves = |size| !memory_types(&gpu.adapter, Home::Device, !0, size).is_empty();
+        let (size, _) = heap_size_and_free(&gpu.adapter);
+        assert_eq!([size, size + 1].map(serves), [true, false]);
     }
 }

@@ -12,6 +12,7 @@ use opdock_sdk::{Result, Store};
 use opdock_shaders::Shader;
 use rayon::prelude::*;
 
+use super::adapter::Caps;
 use super::float_controls::with_modes;
 use super::gpu::Gpu;
 use super::{During, quirks};
@@ -30,6 +31,15 @@ pub struct Program {
 impl Program {
     fn identity(&self) -> (&str, u32, &[u32]) {
         (self.shader.name, self.threads, &self.constants)
+    }
+
+    /// The id and the value of each constant. The ids from 100 up are those of common.glsl.
+    pub fn specialisation(&self, caps: &Caps) -> impl Iterator<Item = (u32, u32)> {
+        let faults = quirks::shader_faults(caps).map(u32::from);
+        let sizes = [self.threads, self.threads, caps.subgroup_size as u32];
+        (0..)
+            .zip(self.constants.iter().copied())
+            .chain((100..).zip(sizes.into_iter().chain(faults)))
     }
 }
 
@@ -151,13 +161,7 @@ impl Pipelines {
         }
         .during(&doing)?;
 
-        // The ids from 100 up are those of common.glsl.
-        let subgroup_size = adapter.caps.subgroup_size as u32;
-        let faults = quirks::shader_faults(&adapter.caps).map(u32::from);
-        let sizes = [program.threads, program.threads, subgroup_size];
-        let common = (100..).zip(sizes.into_iter().chain(faults));
-        let (ids, values): (Vec<u32>, Vec<u32>) =
-            (0..).zip(program.constants.iter().copied()).chain(common).unzip();
+        let (ids, values): (Vec<u32>, Vec<u32>) = program.specialisation(&adapter.caps).unzip();
         let entry = |(constant_id, index): (u32, u32)| vk::SpecializationMapEntry {
             constant_id,
             offset: 4 * index,
@@ -174,7 +178,7 @@ impl Pipelines {
             .name(c"main")
             .specialization_info(&constants);
         let mut pinned = vk::PipelineShaderStageRequiredSubgroupSizeCreateInfo::default()
-            .required_subgroup_size(subgroup_size);
+            .required_subgroup_size(adapter.caps.subgroup_size as u32);
         if adapter.pins_subgroup_size {
             stage = stage.push_next(&mut pinned);
         }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::Result;
-use opdock_models::{Context, ContextOptions, Entry};
+use opdock_models::{Context, Entry};
 use serde_json::json;
 
 use crate::global::Global;
@@ -62,7 +62,8 @@ fn time_model(args: &Args, mut profiler: Profiler, global: &Global) -> Result<()
     let (longest, sequences) = (depth + prompt.max(generate), args.parallel.get());
     let options = holding(&model, longest, args.model.options_or(longest))?;
     let batch = options.batch.min(prompt.max(depth)).max(sequences);
-    let mut context = model.context(workspace, ContextOptions { sequences, batch, ..options })?;
+    let mut context =
+        model.context(workspace, options.with_sequences(sequences).with_batch(batch))?;
     placement::load(&mut context, prompt.max(1))?;
 
     let mut random = fastrand::Rng::with_seed(1);
@@ -76,7 +77,7 @@ fn time_model(args: &Args, mut profiler: Profiler, global: &Global) -> Result<()
     let decode = |context: &mut Context, count: usize| {
         let mut entries = Vec::new();
         fresh[..count].iter().try_for_each(|&token| {
-            entries.splice(.., (0..sequences).map(|sequence| Entry { sequence, token }));
+            entries.splice(.., (0..sequences).map(|sequence| Entry::new(sequence, token)));
             Ok(context.feed_batch(&entries).map(drop)?)
         })
     };

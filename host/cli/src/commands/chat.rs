@@ -34,8 +34,7 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
         "the model has no chat template; `run` continues plain text"
     );
     let top_k = args.reply.sampling().candidates();
-    let options =
-        ContextOptions { top_k, ..args.model.options(&model, ContextOptions::DEFAULT_LENGTH) };
+    let options = args.model.options(&model, ContextOptions::DEFAULT_LENGTH).with_top_k(top_k);
     let mut context = model.context(workspace, options)?;
     placement::load(&mut context, 1)?;
     // Old turns make way for a reply of this length.

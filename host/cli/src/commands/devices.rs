@@ -116,8 +116,8 @@ fn show_device(device: &Device, verdict: Option<&SelfTest>) -> Result<()> {
 }
 
 fn device_json(device: &Device, verdict: Option<&SelfTest>) -> Json {
-    let DeviceInfo { name, kind, uuid, driver, features, heaps, buffers } = device.info();
-    let BufferInfo { alignment, max_size, host_visible, host_import } = buffers;
+    let DeviceInfo { name, kind, uuid, driver, features, heaps, buffers, .. } = device.info();
+    let BufferInfo { alignment, max_size, host_visible, host_import, .. } = buffers;
     let import = host_import.map(
         |import| json!({ "alignment": import.alignment, "file_mappings": import.file_mappings }),
     );

@@ -38,8 +38,8 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
     // A model that opdock cannot run is still worth a look.
     let model = Model::new(checkpoint).map_err(|error| error.to_string());
     let verdicts = devices.iter().map(|device| {
-        let policy =
-            Policy { devices: vec![device.id().to_owned()], prefer: None, ..global.policy() };
+        let mut policy = global.policy().with_devices([device.id()]);
+        policy.prefer = None;
         let alone = |model| {
             memory_needed(model, &args.model, &registry, &policy).map_err(|error| error.to_string())
         };

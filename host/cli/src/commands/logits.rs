@@ -5,7 +5,7 @@ use std::io::{Seek, SeekFrom, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use opdock_models::{ContextOptions, Entry};
+use opdock_models::Entry;
 use serde_json::json;
 
 use crate::global::Global;
@@ -31,7 +31,7 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
     let (count, longest) = (lengths.clone().sum(), lengths.max().unwrap_or_default());
     let options = holding(&model, longest, args.model.options(&model, longest))?;
     let (sequences, batch) = (args.tokens.len(), options.batch.min(count));
-    let options = ContextOptions { all_logits: true, sequences, batch, ..options };
+    let options = options.with_all_logits(true).with_sequences(sequences).with_batch(batch);
     let mut context = model.context(workspace, options)?;
     context.check_tokens(&args.tokens.concat())?;
 
@@ -62,7 +62,7 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
 /// Every sequence's first token, then every second one, and so on, with their rows in the file.
 fn in_turns(sequences: &[Box<[u32]>]) -> (Vec<usize>, Vec<Entry>) {
     let entries = sequences.iter().enumerate().flat_map(|(sequence, tokens)| {
-        tokens.iter().map(move |&token| Entry { sequence, token }).enumerate()
+        tokens.iter().map(move |&token| Entry::new(sequence, token)).enumerate()
     });
     let mut entries: Vec<_> = entries.enumerate().collect();
     entries.sort_by_key(|&(_, (position, _))| position);

@@ -1,5 +1,6 @@
 //! `opdock new-plugin`: writes a template out as a project of its own.
 
+use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -47,8 +48,8 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
         "{name:?} would take the place of a part of opdock; choose another name"
     );
     // Cargo writes - as _ in a library's name.
-    let library =
-        format!("lib{}.so", if args.c { name.to_string() } else { name.replace('-', "_") });
+    let stem = if args.c { name.to_string() } else { name.replace('-', "_") };
+    let library = format!("{DLL_PREFIX}{stem}{DLL_SUFFIX}");
     let fill = |text: &str| {
         let parts = text.split("libtemplate.so").map(|part| part.replace(PLACEHOLDER, &name));
         parts.collect::<Vec<_>>().join(&library)
@@ -57,7 +58,7 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
     let mut files = Vec::from_iter(template.iter().map(|&(path, text)| (path, fill(text))));
     let (build, library) = if args.c {
         files.extend(HEADER.iter().map(|&(path, text)| (path, text.to_owned())));
-        files.push((".gitignore", "*.so\n".into()));
+        files.push((".gitignore", format!("*{DLL_SUFFIX}\n")));
         ("make", format!("./{library}"))
     } else {
         files.push(("Cargo.toml", manifest(&name, args.sdk.as_deref())?));

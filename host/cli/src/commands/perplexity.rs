@@ -6,7 +6,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use opdock_models::{ContextOptions, Entry, Tokenizer};
+use opdock_models::{Entry, Tokenizer};
 use serde_json::json;
 
 use crate::global::Global;
@@ -45,10 +45,8 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
         args.text.display(),
         tokens.len()
     );
-    let mut context = model.context(
-        workspace,
-        ContextOptions { all_logits: true, ..args.model.options(&model, WINDOW) },
-    )?;
+    let mut context =
+        model.context(workspace, args.model.options(&model, WINDOW).with_all_logits(true))?;
     let window = context.length().min(tokens.len());
     ensure!(window >= SHORTEST, "a context of {window} tokens is too short to score");
     context.check_tokens(&tokens)?;
@@ -63,7 +61,7 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
         context.truncate(0, 0)?;
         context.feed(0, unscored)?;
         let entries: Vec<_> =
-            rest[..rest.len() - 1].iter().map(|&token| Entry { sequence: 0, token }).collect();
+            rest[..rest.len() - 1].iter().map(|&token| Entry::new(0, token)).collect();
         let (batch, vocabulary) = (context.batch(), context.vocabulary());
         for (entries, following) in entries.chunks(batch).zip(rest[1..].chunks(batch)) {
             let rows = context.feed_batch(entries)?.chunks(vocabulary);

@@ -35,7 +35,7 @@ impl Answer {
     pub fn of(device: &Device, op: &str, node: &Operands) -> opdock::Result<Self> {
         Ok(match device.supports(op, &node.inputs, &node.attrs)? {
             Support::Yes(Precision::Full) => Answer { supported: true, reason: None },
-            Support::Yes(Precision::Reduced) => {
+            Support::Yes(_) => {
                 Answer { supported: true, reason: Some("with reduced precision".into()) }
             }
             Support::No(reason) => Answer { supported: false, reason: Some(reason) },

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use opdock::{Policy, ProfileMode, Registry, Span, Workspace};
+use opdock::{ProfileMode, Registry, Span, Workspace};
 use serde_json::Value as Json;
 
 use self::phase::Phase;
@@ -47,12 +47,13 @@ pub struct Profiler {
 impl ProfileArgs {
     /// Makes the workspace. A trace that cannot be written fails here, before the work.
     pub fn start(&self, global: &Global) -> Result<Profiler> {
-        let profile = match self.profile {
+        let mut policy = global.policy();
+        policy.profile = match self.profile {
             Some(Mode::Ops) => Some(ProfileMode::Serial),
             mode => (mode.is_some() || self.trace.is_some()).then_some(ProfileMode::Overlapped),
         };
         let registry = global.registry()?;
-        let workspace = registry.workspace(&Policy { profile, ..global.policy() })?;
+        let workspace = registry.workspace(&policy)?;
         let create = |path: &PathBuf| {
             let file =
                 File::create(path).with_context(|| format!("cannot write {}", path.display()));

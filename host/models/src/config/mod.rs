@@ -61,6 +61,7 @@ const MAX_LAYERS: usize = 1 << 12;
 impl Config {
     /// Refuses a sequence of more `tokens` than a `context` holds. Where a longer context would
     /// pass the model's own limit, the error says that.
+    #[doc(hidden)]
     pub fn check_length(&self, tokens: usize, context: usize) -> Result<()> {
         if tokens <= context {
             return Ok(());

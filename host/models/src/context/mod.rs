@@ -18,11 +18,19 @@ use crate::sample::{Candidate, Sampling};
 
 /// A token to append to a sequence.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Entry {
     /// The sequence's index.
     pub sequence: usize,
     /// The token's id.
     pub token: u32,
+}
+
+impl Entry {
+    /// This token, for that sequence.
+    pub fn new(sequence: usize, token: u32) -> Self {
+        Self { sequence, token }
+    }
 }
 
 /// A step's graph, the values of its inputs, and its logits.
@@ -138,6 +146,7 @@ impl Context {
 
     /// The graph and plan of the step that feeds `tokens` tokens, at most a batch, and gives the
     /// last one's result.
+    #[doc(hidden)]
     pub fn plan(&mut self, tokens: usize) -> Result<(Graph, Plan)> {
         let step = self.steps.builder.build(self.bucket(tokens, true, self.top_k))?;
         let plan = step.plan(&self.steps.workspace)?;
@@ -146,6 +155,7 @@ impl Context {
 
     /// The step that feeds `tokens` to sequence 0 from position `start`, for a caller that runs it
     /// itself: its graph, the values of its inputs, and its logits, a row for each token.
+    #[doc(hidden)]
     pub fn describe_step(&mut self, start: usize, tokens: &[u32]) -> Result<DescribedStep> {
         self.check_length(start.saturating_add(tokens.len()))?;
         self.check_prompt(tokens)?;

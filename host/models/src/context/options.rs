@@ -8,6 +8,7 @@ use crate::net::Cache;
 
 /// The sizes of a [`Context`](super::Context).
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct ContextOptions {
     /// The most tokens in one sequence. The default is 4,096, or the trained context if that is less.
     pub length: Option<usize>,
@@ -39,6 +40,42 @@ impl Default for ContextOptions {
 impl ContextOptions {
     /// The length of a context, unless one is given or the model was trained on less.
     pub const DEFAULT_LENGTH: usize = 4096;
+
+    /// Sets [`length`](Self::length).
+    #[must_use]
+    pub fn with_length(self, length: usize) -> Self {
+        Self { length: Some(length), ..self }
+    }
+
+    /// Sets [`kv_types`](Self::kv_types).
+    #[must_use]
+    pub fn with_kv_types(self, kv_types: [DType; 2]) -> Self {
+        Self { kv_types, ..self }
+    }
+
+    /// Sets [`sequences`](Self::sequences).
+    #[must_use]
+    pub fn with_sequences(self, sequences: usize) -> Self {
+        Self { sequences, ..self }
+    }
+
+    /// Sets [`batch`](Self::batch).
+    #[must_use]
+    pub fn with_batch(self, batch: usize) -> Self {
+        Self { batch, ..self }
+    }
+
+    /// Sets [`all_logits`](Self::all_logits).
+    #[must_use]
+    pub fn with_all_logits(self, all_logits: bool) -> Self {
+        Self { all_logits, ..self }
+    }
+
+    /// Sets [`top_k`](Self::top_k).
+    #[must_use]
+    pub fn with_top_k(self, top_k: usize) -> Self {
+        Self { top_k, ..self }
+    }
 
     /// The cache for a model of these sizes, unless an option is out of range.
     pub(super) fn cache(&self, config: &Config) -> Result<Cache> {

@@ -97,7 +97,7 @@ impl Cache {
         let commit = self.commit.get_or_insert_with(|| commit.to_owned());
         let link = with_parents(self.folder.join("snapshots").join(commit).join(file))?;
         let target = format!("{}blobs/{}", "../".repeat(2 + file.matches('/').count()), blob.etag);
-        match std::os::unix::fs::symlink(target, link) {
+        match crate::platform::link_file(target.as_ref(), &link) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
             linked => linked,
         }

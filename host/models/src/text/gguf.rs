@@ -44,6 +44,14 @@ pub(super) fn load(settings: &Settings, arrays: &Arrays) -> Result<Tokenizer> {
         let id = settings.get::<usize>(&format!("tokenizer.ggml.{name}_token_id")).ok()?;
         id.or(usual).filter(|&id| id < tokens.len())
     };
+    let for_each_token = |key: &str| match arrays.numbers(key)? {
+        values if values.is_empty() || values.len() == tokens.len() => Ok(values),
+        values => Err(settings.error(format!(
+            "{key} has {} values for {} tokens",
+            values.len(),
+            tokens.len()
+        ))),
+    };
     let (bos, eos) = (token_id("bos"), token_id("eos"));
 
     let (mut inner, adds_start) = match model.as_str() {
@@ -53,7 +61,7 @@ pub(super) fn load(settings: &Settings, arrays: &Arrays) -> Result<Tokenizer> {
             (byte_level(&tokens, &merges, words).in_file(&settings.path)?, words.adds_start)
         }
         "llama" => {
-            let scores = arrays.numbers("tokenizer.ggml.scores")?;
+            let scores = for_each_token("tokenizer.ggml.scores")?;
             let adds_space = settings.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
             let unknown = token_id("unknown");
             (sentence_piece(&tokens, &scores, unknown, adds_space).in_file(&settings.path)?, true)
@@ -64,7 +72,7 @@ pub(super) fn load(settings: &Settings, arrays: &Arrays) -> Result<Tokenizer> {
             );
         }
     };
-    let kinds = arrays.numbers("tokenizer.ggml.token_type")?;
+    let kinds = for_each_token("tokenizer.ggml.token_type")?;
     let added = tokens
         .iter()
         .zip(kinds)

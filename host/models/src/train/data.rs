@@ -82,6 +82,7 @@ impl Dataset {
     }
 
     /// For each JSON record that was cut into several sequences, the length that would hold it whole.
+    #[doc(hidden)]
     pub fn long_records(&self) -> &[usize] {
         &self.long
     }

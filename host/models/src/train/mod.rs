@@ -297,6 +297,7 @@ impl FineTune {
     }
 
     /// Whether [`Self::save`] could replace a checkpoint, an adapter or a model in this folder.
+    #[doc(hidden)]
     pub fn would_replace(folder: impl AsRef<Path>) -> bool {
         let files = [checkpoint::FILE, adapter::WEIGHTS, folder::WEIGHTS, folder::INDEX];
         files.iter().any(|file| folder.as_ref().join(file).exists())

@@ -15,6 +15,7 @@ const MAX_RANK: usize = 1 << 10;
 /// How the rate falls, from the end of the warm-up to zero after the last step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Decay {
     /// Along half a cosine.
     Cosine,
@@ -29,6 +30,7 @@ pub enum Decay {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[allow(missing_docs)]
+#[non_exhaustive]
 pub enum Precision {
     /// bf16 if the best device is a GPU, else f32.
     Auto,
@@ -41,12 +43,14 @@ pub enum Precision {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[allow(missing_docs)]
+#[non_exhaustive]
 pub enum OptimiserKind {
     AdamW,
     Sgd,
 }
 
-/// The settings of a fine-tune. Their names are those of `opdock train`'s flags.
+/// The settings of a fine-tune. Their names are those of `opdock train`'s flags. Start from the
+/// default, and assign to the fields that differ.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -148,8 +152,8 @@ impl Settings {
     pub(super) fn optimiser(&self) -> Optimiser {
         let usual = Optimiser::default();
         let method = if self.optimiser == OptimiserKind::Sgd { Method::Sgd } else { usual.method };
-        let clip = (self.clip > 0.0).then_some(self.clip);
-        Optimiser { method, weight_decay: self.weight_decay, clip }
+        let optimiser = usual.with_method(method).with_weight_decay(self.weight_decay);
+        if self.clip > 0.0 { optimiser.with_clip(self.clip) } else { optimiser }
     }
 
     /// The rate of the step that follows `done` others, out of `steps`.

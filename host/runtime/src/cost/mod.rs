@@ -44,6 +44,7 @@ impl Link {
     }
 
     /// From one device to another. It goes through the host, so a CPU's side of it is free.
+    #[doc(hidden)]
     pub fn between(from: &Device, to: &Device) -> Self {
         let (down, up) = (from.calibration().download, to.calibration().upload);
         match (from.info().kind, to.info().kind) {

@@ -45,6 +45,7 @@ pub struct FileInput {
 
 /// How long an input's values last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Role {
     /// They are given for each run.
     Input,

@@ -8,6 +8,7 @@ use crate::error::invalid;
 
 /// A node with no graph around it.
 #[derive(Clone, Debug)]
+#[doc(hidden)]
 pub struct Operands {
     /// Each input's type, unless it is left out.
     pub inputs: Vec<Option<TensorType>>,

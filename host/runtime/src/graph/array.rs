@@ -36,6 +36,7 @@ pub trait Data {
     fn as_bytes(&self) -> &[u8];
 
     /// As [`Self::as_bytes`], for values that have yet to be made and may find no memory.
+    #[doc(hidden)]
     fn try_as_bytes(&self) -> Result<&[u8]> {
         Ok(self.as_bytes())
     }

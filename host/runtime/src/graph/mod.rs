@@ -105,6 +105,7 @@ impl Graph {
     }
 
     /// An empty graph that takes these ops too.
+    #[doc(hidden)]
     pub fn with_own_ops(own_ops: Vec<OwnOp>) -> Self {
         static NEXT_ID: AtomicU32 = AtomicU32::new(0);
         Self {
@@ -201,6 +202,7 @@ impl Graph {
     }
 
     /// Lets every node run anywhere again.
+    #[doc(hidden)]
     pub fn unpin(&mut self) {
         self.nodes.iter_mut().for_each(|node| node.device = None);
     }

@@ -53,7 +53,7 @@ impl fmt::Debug for Lender {
 }
 
 impl Constant {
-    /// A dense tensor in memory that `owner` keeps. As with a mapped file, a device that can import
+    /// A dense tensor in memory that `owner` keeps, such as a mapped file. A device that can import
     /// the host's memory uses it in place, unless it prefers a layout of its own.
     pub fn borrowed(
         ty: TensorType,
@@ -70,6 +70,7 @@ impl Constant {
     /// The mapping is of a file, and no page of it has been written through a private mapping.
     /// Other pages, such as those of an anonymous one, would change when they are released: lend
     /// those with [`Self::borrowed`].
+    #[doc(hidden)]
     pub unsafe fn mapped(
         dtype: DType,
         shape: impl Into<Dims>,
@@ -120,7 +121,7 @@ impl Constant {
     /// Starts reading the `len` bytes of the file that follow this tensor's first `done`.
     pub(crate) fn prefetch(&self, done: usize, len: usize) {
         if let Source::Mapped { file, offset, .. } = &*self.0 {
-            crate::registry::platform::prefetch_pages(
+            crate::platform::prefetch_pages(
                 file,
                 offset + done..file.len().min(offset + done + len),
             );
@@ -130,10 +131,7 @@ impl Constant {
     /// Lets the system take back the pages of these bytes; they are read again if needed.
     pub(crate) fn release(&self, bytes: Range<usize>) {
         if let Source::Mapped { file, offset, .. } = &*self.0 {
-            crate::registry::platform::release_pages(
-                file,
-                offset + bytes.start..offset + bytes.end,
-            );
+            crate::platform::release_pages(file, offset + bytes.start..offset + bytes.end);
         }
     }
 }

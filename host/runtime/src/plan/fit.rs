@@ -196,10 +196,10 @@ impl<'a> Fitter<'a> {
         };
         let advice = match self.left.iter().any(|budget| budget.is_limit) {
             true => {
-                "raise --memory-limit, or use a smaller --context (in training, --seq) or --batch"
+                "raise --memory-limit or, for a model, use a smaller --context (in training, --seq) or --batch"
             }
             false => {
-                "allow more devices with --device, or use a smaller --context (in training, --seq), --batch or model"
+                "allow more devices with --device or, for a model, use a smaller --context (in training, --seq), --batch or file"
             }
         };
         let beside = match members.iter().map(|member| self.ledger.held(&member.device)).sum() {

@@ -9,7 +9,7 @@ use opdock_sdk::{Role, Usage};
 use super::arena::{Arena, Spot};
 use super::schedule::{Kind, Local, Schedule, Step};
 use super::tighten::{Tenant, tighten};
-use crate::registry::platform::page_size;
+use crate::platform::page_size;
 use crate::workspace::{Form, Ledger, Member};
 
 /// Weights are spread over buffers of about this size, which drivers find more easily than one.

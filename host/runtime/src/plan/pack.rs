@@ -79,7 +79,7 @@ fn import(device: &Device, constant: &Constant) -> Option<Form> {
     let is_aligned = lead == 0
         || (!constant.dtype.is_block() && lead.is_multiple_of(constant.dtype.block_bytes()));
     let fits = constant.bytes() + 2 * terms.alignment.max(buffers.alignment) <= buffers.max_size;
-    (is_aligned && fits && buffers.alignment <= crate::registry::platform::page_size())
+    (is_aligned && fits && buffers.alignment <= crate::platform::page_size())
         .then_some(Form::Imported { lead })
 }
 

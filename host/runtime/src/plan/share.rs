@@ -2,7 +2,7 @@
 //! piece of that memory, and its copy is only a wait. Such pieces are not reused within a run.
 
 use super::schedule::{Kind, Schedule, Step};
-use crate::registry::platform::page_size;
+use crate::platform::page_size;
 use crate::workspace::Member;
 
 /// A plan shares at most this much; the rest is copied.

@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 use opdock_sdk::{DeviceInfo, DeviceKind, ErrorKind, HostImport, Options};
 
 use super::backend::{Backend, Handle};
-use super::platform;
 use super::plugin::Instance;
+use crate::platform;
 use crate::{Calibration, Error, Result, SelfTest, lock};
 
 /// The largest alignment that a device may ask for.

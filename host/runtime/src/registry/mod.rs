@@ -11,7 +11,6 @@ mod executable;
 mod local;
 mod log;
 mod own_op;
-pub(crate) mod platform;
 mod plausible;
 mod plugin;
 mod probe;

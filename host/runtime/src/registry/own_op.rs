@@ -89,6 +89,7 @@ impl OwnOp {
 
     /// Nodes of it to try: its plugin's examples, or else those of a few shapes and dtypes that its
     /// shape rule takes, with all inputs alike.
+    #[doc(hidden)]
     pub fn examples(&self) -> Result<Vec<Operands>> {
         const SHAPES: [&[usize]; 6] = [&[4, 256], &[1], &[37], &[3, 5, 33], &[2, 3, 8, 8], &[0, 4]];
 

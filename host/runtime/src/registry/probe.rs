@@ -7,7 +7,7 @@ use opdock_sdk::{ErrorKind, Options};
 use super::backend::Backend;
 use super::cache::Cached;
 use super::child::{Helper, Remote};
-use super::platform;
+use crate::platform;
 
 /// Loads the plugin and lists its devices, and says why it must not be loaded here. Whatever fails
 /// without harm fails again in this process, which reports it.

@@ -60,8 +60,14 @@ impl Device {
         if is_empty { Support::Yes(Precision::Full) } else { self.ask(&node) }
     }
 
-    /// `supports_op`. A device that fails to answer has refused.
+    /// `supports_op`, for a node whose tensors each fit a buffer. A device that fails to answer has
+    /// refused.
     pub(crate) fn ask(&self, node: &Node) -> Support {
+        let largest = crate::Bytes(self.info().buffers.max_size);
+        let mut sizes = node.tensors().map(|tensor| tensor.byte_range().end);
+        if let Some(size) = sizes.find(|&size| size > largest.0).map(crate::Bytes) {
+            return Support::No(format!("a tensor is {size}, and its largest buffer is {largest}"));
+        }
         match self.try_call(|backend, device| backend.supports(device, node)) {
             Ok(precision) => Support::Yes(precision),
             Err(error) => Support::No(error.message),

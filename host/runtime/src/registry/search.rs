@@ -3,7 +3,8 @@
 use std::env::consts::DLL_EXTENSION;
 use std::path::{Path, PathBuf};
 
-use super::{Skipped, platform};
+use super::Skipped;
+use crate::platform;
 
 /// A library to try.
 pub struct Candidate {

@@ -79,6 +79,7 @@ impl Device {
 
 impl Registry {
     /// Tests a device afresh, with all its tiers and no deadline. Registries that are built later get this verdict.
+    #[doc(hidden)]
     pub fn retest(&self, device: &Device) -> Result<SelfTest> {
         let referee = self.cpu().ok_or_else(|| invalid!("there is no CPU to compare with"))?;
         SelfTest::run(&device.as_it_is(), &referee, 0, None)

@@ -10,8 +10,8 @@ use opdock_sdk::wire::Code;
 use opdock_sdk::{Cancel, ErrorKind};
 
 use super::log::HOST;
-use super::platform::Library;
 use super::plausible::{self, MAX_TEXT};
+use crate::platform::Library;
 
 /// A plugin's table, with our version and layout and no null entry.
 #[derive(Clone, Copy)]
@@ -109,5 +109,5 @@ pub fn call(cancel: Cancel, function: impl FnOnce(&Call) -> Status) -> opdock_sd
     }
     let words: Vec<_> = message.split(char::is_control).filter(|part| !part.is_empty()).collect();
     let message = if words.is_empty() { "it gave no reason".to_owned() } else { words.join(" ") };
-    Err(opdock_sdk::Error { kind: ErrorKind::decode(status), message })
+    Err(opdock_sdk::Error::new(ErrorKind::decode(status), message))
 }

@@ -3,26 +3,12 @@
 use opdock_sdk::ErrorKind;
 
 use super::compile::{Compiler, homes};
-use super::{Bindings, Session};
+use super::{Bindings, Progress, Session, Stage};
 use crate::workspace::{Budget, Form, Region};
 use crate::{Bytes, Error, Plan, Result, lock};
 
 /// Each attempt leaves a device at most seven eighths of the one before.
 const MAX_ATTEMPTS: usize = 40;
-
-/// How far a plan is from running: its weights are loaded first, and then its steps compiled.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Progress {
-    /// The bytes of weights loaded so far.
-    pub done: usize,
-    /// Of so many, which leaves out those that an earlier plan loaded.
-    pub total: usize,
-    /// The subgraphs and copies compiled so far.
-    pub compiled: usize,
-    /// Of so many.
-    pub steps: usize,
-}
 
 pub fn compile(
     given: &Plan,
@@ -38,8 +24,9 @@ pub fn compile(
             continue;
         }
         let Err((region, error)) = allocate(plan) else {
-            let loaded = load(plan, report)?;
-            let report = |compiled| report(Progress { compiled, ..loaded });
+            load(plan, report)?;
+            let total = plan.schedule.steps.len();
+            let report = |done| report(Progress { stage: Stage::Compile, done, total });
             let program = Compiler::new(plan, bindings)?.finish(report)?;
             return Ok(Session { workspace: given.workspace.clone(), program, replanned });
         };
@@ -70,10 +57,10 @@ fn allocate(plan: &Plan) -> Result<(), (&Region, Error)> {
     regions.try_for_each(|region| region.buffer().map(drop).map_err(|error| (region, error)))
 }
 
-fn load(plan: &Plan, report: &mut dyn FnMut(Progress)) -> Result<Progress> {
+fn load(plan: &Plan, report: &mut dyn FnMut(Progress)) -> Result<()> {
     let workspace = &plan.workspace.0;
     let total = homes(plan).map(|(_, home)| home.unloaded_bytes()).sum();
-    let mut progress = Progress { done: 0, total, compiled: 0, steps: plan.schedule.steps.len() };
+    let mut progress = Progress { stage: Stage::Load, done: 0, total };
     let mut advance = |bytes| {
         progress.done += bytes;
         report(progress);
@@ -94,5 +81,5 @@ fn load(plan: &Plan, report: &mut dyn FnMut(Progress)) -> Result<Progress> {
             Bytes(bytes)
         );
     }
-    Ok(progress)
+    Ok(())
 }

@@ -10,8 +10,8 @@ use super::{Progress, Run, Session};
 use crate::error::invalid;
 use crate::graph::check_fit;
 use crate::plan::schedule::{Kind, Split};
+use crate::platform::page_size;
 use crate::registry::HostPages;
-use crate::registry::platform::page_size;
 use crate::workspace::{Region, Slab};
 use crate::{DType, Device, Element, Plan, Result, Support, Value};
 

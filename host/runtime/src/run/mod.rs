@@ -4,14 +4,15 @@ mod allocate;
 mod bound;
 mod compile;
 mod profile;
+mod progress;
 mod replay;
 mod session;
 mod transfer;
 
-pub use allocate::Progress;
 pub(crate) use allocate::compile;
 pub use bound::{Bindings, BoundSession, RawMemory};
 pub(crate) use profile::Recorder;
 pub use profile::{GroupInfo, Span};
+pub use progress::{Progress, Stage};
 pub use replay::Run;
 pub use session::Session;

@@ -23,6 +23,7 @@ pub enum Method {
 
 /// A method and its settings. The default is AdamW, with no decay and no clipping.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Optimiser {
     /// AdamW or SGD.
     pub method: Method,
@@ -36,6 +37,26 @@ impl Default for Optimiser {
     fn default() -> Self {
         let method = Method::AdamW { betas: [0.9, 0.999], eps: 1e-8 };
         Self { method, weight_decay: 0.0, clip: None }
+    }
+}
+
+impl Optimiser {
+    /// Sets [`method`](Self::method).
+    #[must_use]
+    pub fn with_method(self, method: Method) -> Self {
+        Self { method, ..self }
+    }
+
+    /// Sets [`weight_decay`](Self::weight_decay).
+    #[must_use]
+    pub fn with_weight_decay(self, weight_decay: f32) -> Self {
+        Self { weight_decay, ..self }
+    }
+
+    /// Sets [`clip`](Self::clip).
+    #[must_use]
+    pub fn with_clip(self, clip: f32) -> Self {
+        Self { clip: Some(clip), ..self }
     }
 }
 

@@ -1,18 +1,18 @@
 //! A set of devices, and the memory on them that several plans share.
 
 mod budget;
+mod canceller;
 mod home;
 mod ledger;
 mod policy;
 mod slab;
 
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
 pub(crate) use budget::Budget;
+pub use canceller::Canceller;
 pub(crate) use home::{Form, Home, Resident, upload};
 pub(crate) use ledger::Ledger;
-use opdock_sdk::Cancel;
 pub(crate) use policy::Member;
 pub use policy::Policy;
 pub(crate) use slab::{GUARD_BYTE, Guard, Region, Slab};
@@ -134,6 +134,7 @@ impl Workspace {
 
     /// Ends any poisoning, and keeps the values as the failed run left them. That is for a caller
     /// who knows which of them it can have touched. Says whether the state was poisoned.
+    #[doc(hidden)]
     pub fn salvage(&self, state: &State) -> bool {
         let _turn = lock(&self.0.turn);
         self.home_of(state).is_some_and(|home| home.salvage())
@@ -170,40 +171,5 @@ impl Workspace {
         let home = self.home_of(state).ok_or_else(|| invalid!("no plan here uses this state"))?;
         home.load(&mut |_| Ok(()))?;
         Ok(home)
-    }
-}
-
-/// Stops a workspace's work from another thread, or from a signal handler.
-#[derive(Clone, Debug, Default)]
-pub struct Canceller(Arc<AtomicU32>);
-
-impl Canceller {
-    /// One that has not cancelled anything, for [`Policy::canceller`].
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Whether work is being refused.
-    pub fn is_cancelled(&self) -> bool {
-        self.flag().is_set()
-    }
-
-    /// Makes the work in progress, and all that follows until [`resume`](Self::resume), fail with
-    /// [`Error::Cancelled`](crate::Error::Cancelled).
-    pub fn cancel(&self) {
-        self.0.store(1, Ordering::Relaxed);
-    }
-
-    /// Lets work run again.
-    pub fn resume(&self) {
-        self.0.store(0, Ordering::Relaxed);
-    }
-
-    pub(crate) fn flag(&self) -> Cancel<'_> {
-        Cancel(&self.0)
-    }
-
-    pub(crate) fn check(&self) -> Result<()> {
-        if self.is_cancelled() { Err(crate::Error::Cancelled) } else { Ok(()) }
     }
 }

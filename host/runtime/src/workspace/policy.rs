@@ -6,7 +6,12 @@ use crate::error::{invalid, list};
 use crate::{Canceller, Device, Registry, Result};
 
 /// The user's wishes about placement. Devices are named as for [`Registry::device`].
+///
+/// ```
+/// let policy = opdock::Policy::default().with_preferred("vulkan").with_memory_limit("vulkan", 1 << 30);
+/// ```
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Policy {
     /// The devices to use; all of them if empty.
     pub devices: Vec<String>,
@@ -44,6 +49,49 @@ impl Member {
 }
 
 impl Policy {
+    /// Sets [`devices`](Self::devices).
+    #[must_use]
+    pub fn with_devices(self, devices: impl IntoIterator<Item: AsRef<str>>) -> Self {
+        Self { devices: devices.into_iter().map(|id| id.as_ref().to_owned()).collect(), ..self }
+    }
+
+    /// Sets [`prefer`](Self::prefer).
+    #[must_use]
+    pub fn with_preferred(self, device: &str) -> Self {
+        Self { prefer: Some(device.to_owned()), ..self }
+    }
+
+    /// Adds to [`memory_limits`](Self::memory_limits). A device's last limit counts.
+    #[must_use]
+    pub fn with_memory_limit(mut self, device: &str, bytes: usize) -> Self {
+        self.memory_limits.push((device.to_owned(), bytes));
+        self
+    }
+
+    /// Sets [`explain`](Self::explain).
+    #[must_use]
+    pub fn with_explain(self, explain: bool) -> Self {
+        Self { explain, ..self }
+    }
+
+    /// Sets [`profile`](Self::profile).
+    #[must_use]
+    pub fn with_profile(self, profile: ProfileMode) -> Self {
+        Self { profile: Some(profile), ..self }
+    }
+
+    /// Sets [`guard`](Self::guard).
+    #[must_use]
+    pub fn with_guard(self, guard: bool) -> Self {
+        Self { guard, ..self }
+    }
+
+    /// Sets [`canceller`](Self::canceller).
+    #[must_use]
+    pub fn with_canceller(self, canceller: Canceller) -> Self {
+        Self { canceller: Some(canceller), ..self }
+    }
+
     /// The devices, the best first.
     pub(super) fn members(&self, registry: &Registry) -> Result<Vec<Member>> {
         let preferred = self.prefer.as_deref().map(|id| registry.device(id)).transpose()?;

@@ -71,8 +71,7 @@ fn an_isolated_plugin_finds_its_standard_input_empty() {
 fn a_workspace_plans_around_a_child_that_died_with_its_weights() -> opdock::Result<()> {
     let liar = Liar::new("run.crashes=0");
     let registry = isolated(&liar).build()?;
-    let workspace =
-        registry.workspace(&Policy { prefer: Some("liar".into()), ..Policy::default() })?;
+    let workspace = registry.workspace(&Policy::default().with_preferred("liar"))?;
     let mut graph = opdock::Graph::new();
     let w = graph.constant("w", opdock::Array::new([2], &[-1f32, 2.0])?);
     let y = graph.relu(w)?;

@@ -38,8 +38,9 @@ impl Work<'_> {
         }
         let (graph, x, outputs) = self.graph()?;
         for profile in [None, Some(ProfileMode::Serial)] {
-            let devices = vec![self.device.to_owned(), "mock".to_owned()];
-            let policy = Policy { devices, profile, explain: true, ..Policy::default() };
+            let mut policy =
+                Policy::default().with_devices([self.device, "mock"]).with_explain(true);
+            policy.profile = profile;
             let workspace = registry.workspace(&policy)?;
             let plan = self.attempt(|| workspace.plan(&graph, outputs))?;
             assert!(plan.seconds().is_some_and(f64::is_finite), "{plan}");

@@ -8,9 +8,7 @@ use std::str::FromStr;
 
 use kernels::{Kernel, Step};
 use memory::Buffer;
-use opdock_sdk::{
-    BufferInfo, Buffers, Cancel, Device, DeviceInfo, DeviceKind, Fusion, Heap, Matcher, Node,
-};
+use opdock_sdk::{Buffers, Cancel, Device, DeviceInfo, DeviceKind, Fusion, Heap, Matcher, Node};
 use opdock_sdk::{
     OptionInfo, Options, Plugin, Precision, Prepare, Refusal, Result, Subgraph, Usage,
 };
@@ -46,6 +44,8 @@ enum Fault {
     StaleInput,
     /// Results have only f16's precision.
     LowPrecision,
+    /// Every allocation fails.
+    NoMemory,
     /// The process aborts on a tensor of rank 2.
     Crash,
     /// A run never ends on a tensor of rank 2.
@@ -71,6 +71,7 @@ impl FromStr for Fault {
             "unchecked-index" => Self::UncheckedIndex,
             "stale-input" => Self::StaleInput,
             "low-precision" => Self::LowPrecision,
+            "no-memory" => Self::NoMemory,
             "crash" => Self::Crash,
             "hang" => Self::Hang,
             _ => return Err("there is no such fault"),
@@ -105,20 +106,11 @@ impl Plugin for Faulty {
 
     fn devices(&self) -> Result<Vec<DeviceInfo>> {
         const SIZE: usize = 1 << 26;
-        Ok(vec![DeviceInfo {
-            name: "planted faults".into(),
-            kind: DeviceKind::Software,
-            uuid: None,
-            driver: String::new(),
-            features: Vec::new(),
-            heaps: vec![Heap { size: SIZE, free: SIZE, is_host_ram: true }],
-            buffers: BufferInfo {
-                alignment: 16,
-                max_size: SIZE,
-                host_visible: false,
-                host_import: None,
-            },
-        }])
+        let heap = Heap { size: SIZE, free: SIZE, is_host_ram: true };
+        let mut info = DeviceInfo::new("planted faults", DeviceKind::Software, heap);
+        info.driver.clear();
+        info.buffers.alignment = 16;
+        Ok(vec![info])
     }
 
     fn open(&self, _index: usize, _options: &Options) -> Result<Self> {
@@ -133,7 +125,10 @@ impl Device for Faulty {
     type Executable = Vec<Vec<Step>>;
 
     fn allocate(&mut self, size: usize, _usage: Usage) -> Result<Buffer> {
-        Ok(Buffer::new(size))
+        match self.fault {
+            Some(Fault::NoMemory) => Err(opdock_sdk::Error::out_of_memory("none is left")),
+            _ => Ok(Buffer::new(size)),
+        }
     }
 
     fn write(&mut self, buffer: &Buffer, offset: usize, data: &[u8]) -> Result<()> {

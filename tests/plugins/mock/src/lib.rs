@@ -212,11 +212,8 @@ impl Prepare for Pretender {
         if self.spec.prepare == "fuse" {
             // Pairs that lie apart, so that the matcher has to refuse some and reorder for others.
             for first in 0..nodes.len().saturating_sub(3) {
-                matcher.fuse(Fusion {
-                    label: "pair".to_owned(),
-                    scratch: 100,
-                    ..Fusion::new([first, first + 3], 1)
-                });
+                matcher
+                    .fuse(Fusion::new([first, first + 3], 1).with_label("pair").with_scratch(100));
             }
         }
         let mut groups = matcher.finish();

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use opdock_sdk::{BufferInfo, DeviceInfo, DeviceKind, Heap, Rates};
+use opdock_sdk::{DeviceInfo, DeviceKind, Heap, Rates};
 use serde::Deserialize;
 
 #[derive(Clone, Deserialize)]
@@ -85,27 +85,22 @@ impl Spec {
         let heaps =
             [(self.heap, false), (self.host_heap, true)].into_iter().filter(|(size, _)| *size > 0);
         let import = opdock_sdk::HostImport { alignment: 4096, file_mappings: true };
-        DeviceInfo {
-            name: "A mock".to_owned(),
-            kind: match self.kind.as_str() {
-                "cpu" => DeviceKind::Cpu,
-                "integrated" => DeviceKind::IntegratedGpu,
-                "software" => DeviceKind::Software,
-                _ => DeviceKind::DiscreteGpu,
-            },
-            uuid: self.uuid.map(|byte| [byte; 16]),
-            driver: self.driver.clone(),
-            features: self.features.clone(),
-            heaps: heaps
-                .map(|(size, is_host_ram)| Heap { size, free: size, is_host_ram })
-                .collect(),
-            buffers: BufferInfo {
-                alignment: self.alignment,
-                max_size: self.max_size,
-                host_visible: false,
-                host_import: self.claims_import.then_some(import),
-            },
-        }
+        let kind = match self.kind.as_str() {
+            "cpu" => DeviceKind::Cpu,
+            "integrated" => DeviceKind::IntegratedGpu,
+            "software" => DeviceKind::Software,
+            _ => DeviceKind::DiscreteGpu,
+        };
+        let heap = |(size, is_host_ram)| Heap { size, free: size, is_host_ram };
+        let mut info = DeviceInfo::new("A mock", kind, heap((0, false)));
+        info.uuid = self.uuid.map(|byte| [byte; 16]);
+        info.driver = self.driver.clone();
+        info.features = self.features.clone();
+        info.heaps = heaps.map(heap).collect();
+        info.buffers.alignment = self.alignment;
+        info.buffers.max_size = self.max_size;
+        info.buffers.host_import = self.claims_import.then_some(import);
+        info
     }
 
     pub fn rates(&self) -> Option<Rates> {

@@ -13,7 +13,7 @@ use std::ptr::NonNull;
 use std::sync::Mutex;
 
 use kernels::{Memory, Step};
-use opdock_sdk::{Async, BufferInfo, Buffers, Cancel, Cost, Device, DeviceInfo, DeviceKind, Error};
+use opdock_sdk::{Async, Buffers, Cancel, Cost, Device, DeviceInfo, DeviceKind, Error};
 use opdock_sdk::{Fusion, Heap, HostImport, HostMemory, Import, Node, OpInfo, OptionInfo, Options};
 use opdock_sdk::{OwnOps, PackWeights, Packing, Plugin, Precision, Prepare, Profile, ProfileMode};
 use opdock_sdk::{Rates, Refusal, Result, Subgraph, Tensor, TensorType, Timing, Usage};
@@ -88,20 +88,12 @@ impl Plugin for Panicky {
 
     fn devices(&self) -> Result<Vec<DeviceInfo>> {
         enter("devices");
-        Ok(vec![DeviceInfo {
-            name: "Panicky".to_owned(),
-            kind: DeviceKind::Accelerator,
-            uuid: None,
-            driver: "none".to_owned(),
-            features: Vec::new(),
-            heaps: vec![Heap { size: 1 << 30, free: 1 << 30, is_host_ram: true }],
-            buffers: BufferInfo {
-                alignment: 8,
-                max_size: 1 << 16,
-                host_visible: false,
-                host_import: Some(HostImport { alignment: 8, file_mappings: true }),
-            },
-        }])
+        let heap = Heap { size: 1 << 30, free: 1 << 30, is_host_ram: true };
+        let mut info = DeviceInfo::new("Panicky", DeviceKind::Accelerator, heap);
+        info.buffers.alignment = 8;
+        info.buffers.max_size = 1 << 16;
+        info.buffers.host_import = Some(HostImport { alignment: 8, file_mappings: true });
+        Ok(vec![info])
     }
 
     fn open(&self, _: usize, _: &Options) -> Result<Self> {

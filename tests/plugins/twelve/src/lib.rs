@@ -3,9 +3,7 @@
 mod kernels;
 
 use kernels::{Memory, Step};
-use opdock_sdk::{
-    BufferInfo, Buffers, Cancel, Device, DeviceInfo, DeviceKind, Heap, Node, Options,
-};
+use opdock_sdk::{Buffers, Cancel, Device, DeviceInfo, DeviceKind, Heap, Node, Options};
 use opdock_sdk::{Plugin, Refusal, Result, Subgraph, Usage};
 
 struct Twelve;
@@ -22,20 +20,11 @@ impl Plugin for Twelve {
     }
 
     fn devices(&self) -> Result<Vec<DeviceInfo>> {
-        Ok(vec![DeviceInfo {
-            name: "Twelve primitives".to_owned(),
-            kind: DeviceKind::Accelerator,
-            uuid: None,
-            driver: "none".to_owned(),
-            features: Vec::new(),
-            heaps: vec![Heap { size: 4 << 30, free: 4 << 30, is_host_ram: true }],
-            buffers: BufferInfo {
-                alignment: 8,
-                max_size: 1 << 30,
-                host_visible: false,
-                host_import: None,
-            },
-        }])
+        let heap = Heap { size: 4 << 30, free: 4 << 30, is_host_ram: true };
+        let mut info = DeviceInfo::new("Twelve primitives", DeviceKind::Accelerator, heap);
+        info.buffers.alignment = 8;
+        info.buffers.max_size = 1 << 30;
+        Ok(vec![info])
     }
 
     fn open(&self, _: usize, _: &Options) -> Result<Self> {

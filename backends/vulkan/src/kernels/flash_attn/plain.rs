@@ -81,6 +81,9 @@ pub(super) fn push(
     while tiling.shared_bytes(caps) > caps.shared_bytes && tiling.threads > caps.subgroup_size {
         tiling.threads /= 2;
     }
+    while tiling.shared_bytes(caps) > caps.shared_bytes && tiling.rows > 1 {
+        tiling.rows /= 2;
+    }
     if tiling.shared_bytes(caps) > caps.shared_bytes || widest > 256 {
         return Err(Refusal::because("a head has more than 2048 values"));
     }

@@ -37,6 +37,7 @@ pub fn takes(product: &Product, caps: &Caps) -> bool {
         }
     };
     caps.coopmat.is_some()
+        && Tiling::all_fit(caps)
         && can_stage
         && !(product.precise || x.is_empty())
         && u32::try_from(x.rows() * staged_pitch(x.row_len())).is_ok()
@@ -80,6 +81,14 @@ impl Tiling {
     const MEDIUM: Self = Self { tile: (128, 64), own: (32, 64), step: K_GRANULE };
     const SMALL: Self = Self { tile: (128, 32), own: (32, 32), step: K_GRANULE };
     const SOFTWARE: Self = Self { tile: (64, 32), own: (32, 16), step: K_GRANULE };
+
+    /// Whether the device holds the largest, with short steps. Each has four subgroups, and a
+    /// subgroup stores as few as 64 quads at a time, at least one for each thread.
+    fn all_fit(caps: &Caps) -> bool {
+        Self { step: pack::UNIT, ..Self::LARGE }.shared_bytes(1) <= caps.shared_bytes
+            && 4 * caps.subgroup_size <= caps.max_threads
+            && caps.subgroup_size <= 64
+    }
 
     /// `n` is the rows of x that share a matrix.
     ///

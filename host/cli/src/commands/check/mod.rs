@@ -64,7 +64,9 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
         return report::list(&cases, global.json);
     }
     let devices = global.devices(&registry)?;
-    let target = |device: &str| Target::new(&registry, device, global.memory_limit.clone());
+    let target = |device: &str| {
+        Target::new(&registry, device).with_memory_limits(global.memory_limit.clone())
+    };
     // A wrong policy, or no device at all, is one error and not a failure of every case.
     registry.workspace(&global.policy())?;
     if let (true, [device]) = (args.worker, &devices[..]) {
@@ -81,7 +83,7 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
         if args.in_process {
             let target = target(device.id());
             for case in &cases {
-                let (start, verdict) = (Instant::now(), target.check(case, || ()));
+                let (start, verdict) = (Instant::now(), target.check(case));
                 tally.add(case, verdict, start.elapsed())?;
             }
         } else {
@@ -128,7 +130,7 @@ impl Args {
         };
         let model = flags.open()?;
         // Only the graphs are wanted, so any device will do to plan them.
-        let anywhere = Policy { devices: vec!["cpu".into()], ..Policy::default() };
+        let anywhere = Policy::default().with_devices(["cpu"]);
         let mut context =
             model.context(registry.workspace(&anywhere)?, flags.options(&model, 512))?;
         let steps = STEPS.map(|tokens| tokens.min(context.batch()));

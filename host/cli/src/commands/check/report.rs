@@ -112,7 +112,7 @@ impl Tally<'_, '_> {
         Ok(())
     }
 
-    fn add_failure(&mut self, case: &Case, Failure { op, error }: Failure) -> io::Result<()> {
+    fn add_failure(&mut self, case: &Case, Failure { op, error, .. }: Failure) -> io::Result<()> {
         let (device, id, graph) = (self.device, case.id(), case.to_string());
         let command = self.report.rerun.line(device, &id);
         if self.report.global.json {
@@ -132,6 +132,9 @@ impl Tally<'_, '_> {
         let Self { report, device, passed, failed: groups, unsupported: reasons, bar, .. } = self;
         drop(bar);
         let (failed, unsupported) = (groups.values().sum(), reasons.values().sum());
+        if passed + failed == 0 {
+            output::note(format_args!("warning: {device} took no case, so nothing was tested"));
+        }
         report.counts.push((device.to_owned(), [passed, failed, unsupported]));
         if report.global.json {
             return Ok(());

@@ -10,7 +10,6 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use opdock::Difference;
 use opdock::Registry;
-use opdock_models::ContextOptions;
 use serde_json::{Value as Json, json};
 
 use self::walk::{Finding, Sides, Step, Walked};
@@ -94,7 +93,9 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
     let compared: usize = steps.iter().map(|(_, walked)| walked.compared).sum();
     ensure!(compared > 0, "{suspect} takes none of the nodes, so nothing was compared");
     if !global.json {
-        output::line(format_args!("{suspect} agrees with {reference} at every node"))?;
+        let is_whole = steps.iter().all(|(_, walked)| walked.refused.is_empty());
+        let nodes = if is_whole { "every node" } else { "the nodes that it takes" };
+        output::line(format_args!("{suspect} agrees with {reference} at {nodes}"))?;
     }
     Ok(())
 }
@@ -118,7 +119,7 @@ fn model(args: &Args, sides: &Sides) -> Result<Vec<(String, Walked)>> {
     let model = args.model.open()?;
     let len = if args.tokens.is_empty() { args.prompt as usize + 1 } else { args.tokens.len() };
     let options = holding(&model, len, args.model.options_or(len))?;
-    let options = ContextOptions { batch: options.batch.min(len - 1).max(1), ..options };
+    let options = options.with_batch(options.batch.min(len - 1).max(1));
     let mut context = model.context(sides.whole().clone(), options)?;
     let mut random = fastrand::Rng::with_seed(1);
     let seeded = (args.tokens.len()..len).map(|_| random.u32(..context.vocabulary() as u32));

@@ -75,8 +75,8 @@ impl<'a> Sides<'a> {
         tolerance: f64,
     ) -> Result<Self> {
         let on = |devices: &[&Device]| {
-            let devices = Vec::from_iter(devices.iter().map(|device| device.id().to_owned()));
-            Policy { prefer: Some(devices[0].clone()), devices, ..wishes.clone() }
+            let ids = devices.iter().map(|device| device.id());
+            wishes.clone().with_devices(ids).with_preferred(devices[0].id())
         };
         let alone = [on(&[suspect]), on(&[reference])];
         let wholes =

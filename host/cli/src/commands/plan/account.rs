@@ -110,6 +110,14 @@ impl<'a> Account<'a> {
         self.entries.binary_search_by_key(node, |entry| entry.main.source).ok()
     }
 
+    /// Whether the entry reads this input from another device. A view is where its base is.
+    pub fn crosses(&self, entry: &Entry, input: Value) -> bool {
+        let maker = |value| Some(&self.entries[self.producer(value)?]);
+        let mut makers = std::iter::successors(maker(input), |view| maker(view.node.inputs[0]?));
+        let base = makers.find(|maker| !maker.is_idle() || !maker.node.schema.is_view());
+        !entry.is_idle() && base.is_some_and(|base| base.main.device != entry.main.device)
+    }
+
     /// The runs of entries that are in one layer, or in none.
     pub fn sections(&self) -> impl Iterator<Item = &[Entry<'a>]> {
         self.entries.chunk_by(|a, b| a.layer == b.layer)

@@ -34,9 +34,7 @@ pub fn write(account: &Account) -> Result<()> {
             let source =
                 producer.map_or_else(|| format!("t{}", input.index()), |node| format!("n{node}"));
             given.extend(producer.is_none().then_some(input));
-            let crosses =
-                producer.is_some_and(|node| entries[node].main.device != entry.main.device);
-            let look = if crosses { ", style=bold, color=red" } else { "" };
+            let look = if account.crosses(entry, input) { ", style=bold, color=red" } else { "" };
             output::line(format_args!(
                 "  {source} -> n{index} [label=\"{}\"{look}];",
                 graph.ty(input)?

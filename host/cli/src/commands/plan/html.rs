@@ -48,7 +48,8 @@ fn node(account: &Account, entry: &Entry) -> Result<Json> {
             _ => "",
         };
         let ty = format!("{role}{}", graph.ty(value)?);
-        Ok(json!({ "name": graph.name(value)?, "type": ty, "node": account.producer(value) }))
+        let (node, crosses) = (account.producer(value), account.crosses(entry, value));
+        Ok(json!({ "name": graph.name(value)?, "type": ty, "node": node, "crosses": crosses }))
     };
     let verdict = |&device: &&str| {
         let refusal = main.refusals.iter().find(|(id, _)| id == device).map(|(_, why)| why.clone());

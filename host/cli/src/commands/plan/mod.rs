@@ -11,7 +11,7 @@ pub mod text;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use opdock::{Graph, Plan, Policy, Registry, Workspace};
+use opdock::{Graph, Plan, Registry, Workspace};
 use opdock_models::ContextOptions;
 
 use self::account::Account;
@@ -101,7 +101,7 @@ impl Planned {
 }
 
 fn explaining(registry: &Registry, global: &Global) -> Result<Workspace> {
-    Ok(registry.workspace(&Policy { explain: true, ..global.policy() })?)
+    Ok(registry.workspace(&global.policy().with_explain(true))?)
 }
 
 fn file_name(path: &Path) -> String {

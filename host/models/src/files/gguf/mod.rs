@@ -8,7 +8,7 @@ mod reader;
 mod writer;
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -25,6 +25,7 @@ use crate::error::{Error, InFile, Result};
 
 const DEFAULT_ALIGNMENT: usize = 32;
 const MAX_ALIGNMENT: usize = 1 << 21;
+const QUANTISATION_VERSION: usize = 2;
 const MAX_KEYS: usize = 1 << 12;
 const MAX_RANK: u32 = 4;
 /// The longest array that is decoded. The largest vocabularies have half a million merges.
@@ -56,6 +57,20 @@ pub(crate) struct Gguf {
 impl Gguf {
     /// Opens a file. If it is one part of a split model, opens the others too.
     pub(crate) fn open(path: &Path) -> Result<Self> {
+        let whole = Self::open_parts(path)?;
+        // A later version may lay out the blocks of a dtype differently.
+        let version = whole.settings.get::<usize>("general.quantization_version")?;
+        if let Some(version) = version.filter(|&version| version > QUANTISATION_VERSION)
+            && whole.tensors.values().any(|tensor| tensor.dtype.is_block())
+        {
+            return Err(whole.settings.error(format!(
+                "general.quantization_version is {version}; opdock reads {QUANTISATION_VERSION}"
+            )));
+        }
+        Ok(whole)
+    }
+
+    fn open_parts(path: &Path) -> Result<Self> {
         let given = Self::open_part(path)?;
         let count = given.settings.get::<usize>("split.count")?.unwrap_or(1);
         if count <= 1 {
@@ -81,7 +96,9 @@ impl Gguf {
         let mut whole = open(&names[0])?;
         for name in &names[1..] {
             let part = open(name)?;
-            whole.foreign.extend(part.foreign);
+            for (name, kind) in part.foreign {
+                insert_once(&mut whole.foreign, name, kind).in_file(path)?;
+            }
             for (name, tensor) in part.tensors {
                 insert_once(&mut whole.tensors, name, tensor).in_file(path)?;
             }
@@ -108,8 +125,10 @@ impl Gguf {
             read_key(&mut reader, &mut settings, &mut arrays).in_file(path)?;
         }
         let alignment = settings.get("general.alignment")?.unwrap_or(DEFAULT_ALIGNMENT);
-        if !(1..=MAX_ALIGNMENT).contains(&alignment) {
-            let cause = format!("general.alignment is {alignment}, not 1 to {MAX_ALIGNMENT}");
+        if !(8..=MAX_ALIGNMENT).contains(&alignment) || !alignment.is_multiple_of(8) {
+            let cause = format!(
+                "general.alignment is {alignment}, not a multiple of 8 from 8 to {MAX_ALIGNMENT}"
+            );
             return Err(settings.error(cause));
         }
         arrays.alignment = alignment;
@@ -208,6 +227,9 @@ fn read_rank(reader: &mut Reader, name: &str) -> Parsed<u32> {
 
 fn read_key(reader: &mut Reader, settings: &mut Settings, arrays: &mut Arrays) -> Parsed<()> {
     let key = reader.name()?.into_owned();
+    if settings.values.contains_key(&key) {
+        return Err(format!("damaged: there are two keys named {key:.80}"));
+    }
     let start = reader.position;
     let value = match reader.u32()? {
         ARRAY => {
@@ -234,6 +256,12 @@ fn read_tensors(
     let mut tensors = Tensors::new();
     let mut end = 0;
     for (name, mut tensor) in table {
+        if !tensor.offset.is_multiple_of(alignment) {
+            return Err(format!(
+                "damaged: tensor {name:.80} starts at {}, which is no multiple of {alignment}",
+                tensor.offset
+            ));
+        }
         tensor.offset = tensor.offset.saturating_add(data);
         end = end.max(tensor.offset.saturating_add(tensor.len));
         insert_once(&mut tensors, name, tensor)?;
@@ -261,8 +289,7 @@ fn read_tensor(
     let code = reader.u32()?;
     let offset = usize::try_from(reader.u64()?).unwrap_or(usize::MAX);
     let Some(dtype) = DType::from_code(code) else {
-        foreign.insert(name, foreign_type(code));
-        return Ok(None);
+        return insert_once(foreign, name, foreign_type(code)).map(|()| None);
     };
     let len = super::byte_len(dtype, &shape).ok_or_else(|| {
         format!("damaged: tensor {name:.80} cannot be {dtype} with the shape {shape:?}")
@@ -273,7 +300,7 @@ fn read_tensor(
     )))
 }
 
-fn insert_once(tensors: &mut Tensors, name: String, tensor: StoredTensor) -> Parsed<()> {
+fn insert_once<T>(tensors: &mut BTreeMap<String, T>, name: String, tensor: T) -> Parsed<()> {
     if tensors.contains_key(&name) {
         return Err(format!("damaged: there are two tensors named {name:.80}"));
     }

@@ -90,7 +90,10 @@ impl<'a> Reader<'a> {
             4 => self.u32()?.into(),
             5 => i32::from_le_bytes(self.fixed()?).into(),
             6 => float(f32::from_le_bytes(self.fixed()?).into()),
-            7 => (self.fixed()? != [0]).into(),
+            7 => match self.fixed()? {
+                [flag @ (0 | 1)] => (flag == 1).into(),
+                [other] => return Err(format!("damaged: its metadata has a bool of {other}")),
+            },
             STRING => self.string()?.into(),
             10 => self.u64()?.into(),
             11 => i64::from_le_bytes(self.fixed()?).into(),

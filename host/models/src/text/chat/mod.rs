@@ -29,6 +29,7 @@ const MAX_RECURSION: usize = 200;
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
 pub struct Message {
     /// `system`, `user` or `assistant`.
     pub role: String,

@@ -9,11 +9,11 @@ use opdock_ops::Attr;
 use opdock_sdk::{Node, Precision};
 use rustc_hash::FxHashMap;
 
+use crate::Support;
 use crate::cost::Work;
 use crate::plan::lower::{self, Literals, Rule};
 use crate::plan::program::Storages;
 use crate::workspace::Member;
-use crate::{Bytes, Support};
 
 /// In choosing among rules, this many operations weigh as much as one byte.
 const FLOPS_PER_BYTE: f64 = 50.0;
@@ -167,17 +167,6 @@ impl<'a> Offers<'a> {
 
     fn ask(&self, node: &Node, device: usize) -> Result<Offer, Arc<str>> {
         let device = &self.members[device].device;
-        let max_size = device.info().buffers.max_size;
-        if let Some(size) =
-            node.tensors().map(|tensor| tensor.byte_range().end).find(|&size| size > max_size)
-        {
-            return Err(format!(
-                "a tensor is {}, and its largest buffer is {}",
-                Bytes(size),
-                Bytes(max_size)
-            )
-            .into());
-        }
         match device.ask(node) {
             Support::No(reason) => Err(reason.into()),
             Support::Yes(Precision::Reduced) if node.attrs.get("precise").is_some() => {

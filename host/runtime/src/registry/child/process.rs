@@ -12,9 +12,9 @@ use serde::de::DeserializeOwned;
 
 use super::protocol::{self, Hello, Reply, Request, VERSION};
 use super::{FLAG, Helper};
+use crate::platform::{self, SharedMemory, Socket};
 use crate::registry::backend::Manifest;
 use crate::registry::log;
-use crate::registry::platform::{self, SharedMemory, Socket};
 
 /// How often a waiting host looks at the deadline and at its cancellation flag.
 const POLL: Duration = Duration::from_millis(10);

@@ -15,9 +15,9 @@ use super::Helper;
 use super::process::Process;
 use super::protocol::Request;
 use crate::lock;
+use crate::platform::{SharedMemory, page_size};
 use crate::registry::HostPages;
 use crate::registry::backend::{Backend, Handle, Manifest, Place};
-use crate::registry::platform::{SharedMemory, page_size};
 
 /// Writes and reads pass through the staging memory in pieces of this size.
 const PIECE: usize = 4 << 20;

@@ -9,9 +9,9 @@ use serde::Serialize;
 
 use super::FLAG;
 use super::protocol::{self, Hello, Request, VERSION};
+use crate::platform::{self, SharedMemory, Socket};
 use crate::registry::backend::{Backend, Handle};
 use crate::registry::local::Local;
-use crate::registry::platform::{self, SharedMemory, Socket};
 use crate::registry::{HostPages, log};
 
 /// If this process was started as a [`Helper`](super::Helper), serves its parent and then exits.

@@ -95,7 +95,8 @@ function edge(from, to, width) {
   const inside = (x) => Math.min(Math.max(x + bow, 0), width);
   const bend = Math.min((bottom - top) / 2, GRID.y / 2);
   const curve = `${inside(from.x)} ${top + bend} ${inside(to.x)} ${bottom - bend} ${to.x} ${bottom}`;
-  const look = from.device === to.device ? "edge" : "edge crossing";
+  const crosses = to.inputs.some((input) => input.crosses && nodes[input.node] === from);
+  const look = crosses ? "edge crossing" : "edge";
   const path = svg("path", { class: look, d: `M${from.x} ${top} C${curve}` });
   for (const end of [from, to]) (end.edges ??= []).push(path);
   return path;
