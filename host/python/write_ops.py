@@ -83,7 +83,7 @@ def method(op: opdock.Op) -> str:
 
 
 def source() -> str:
-    methods = map(method, opdock.Registry(search=False, builtin=False).ops())
+    methods = map(method, opdock.Registry(search=False, built_in=False).ops())
     return HEADER + "".join(f"\n{text}\n" for text in methods)
 
 

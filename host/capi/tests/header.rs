@@ -140,6 +140,14 @@ fn the_header_declares_what_rust_exports_and_nothing_else() {
 }
 
 #[test]
+fn every_frozen_declaration_stands() {
+    let frozen = std::fs::read_to_string(path("../../tests/frozen/1.0/opdock.h")).unwrap();
+    let (then, now) = (c_declarations(&frozen), rust_declarations());
+    let lost = Vec::from_iter(then.difference(&now));
+    assert!(then.len() > 50 && lost.is_empty(), "changed or gone: {lost:#?}");
+}
+
+#[test]
 fn both_headers_compile_together_as_c_and_cpp() {
     for [compiler, standard, language] in
         [["cc", "-std=c99", "-xc"], ["c++", "-std=c++11", "-xc++"], ["c++", "-std=c++20", "-xc++"]]

@@ -11,6 +11,14 @@ pub fn line(text: impl Display) -> io::Result<()> {
     writeln!(io::stdout(), "{}", escaped(&text.to_string(), "").trim_end())
 }
 
+/// For a command whose status or files matter, and which goes on when no one reads its output.
+pub fn even_unread(written: io::Result<()>) -> io::Result<()> {
+    match written {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        other => other,
+    }
+}
+
 /// Writes text as it comes, keeping its line breaks and tabs.
 pub fn stream(text: &str) -> io::Result<()> {
     let mut out = io::stdout().lock();

@@ -108,6 +108,7 @@ impl Sampler {
     }
 
     fn draw(&mut self, offered: impl Iterator<Item = Candidate>) -> Result<u32> {
+        self.sampling.check()?;
         let Sampling { temperature, top_p, .. } = self.sampling;
         let (candidates, top_k) = (&mut self.candidates, self.sampling.candidates());
         candidates.clear();
@@ -191,7 +192,8 @@ mod tests {
             assert!(usual.with_temperature(wrong).check().is_err());
             assert!(usual.with_top_p(wrong).check().is_err());
         }
-        assert!(usual.with_top_p(1.1).check().is_err());
+        let only = [Candidate { token: 0, logit: 0.0 }];
+        assert!(Sampler::new(usual.with_top_p(1.1)).choose(&only).is_err());
     }
 
     #[test]

@@ -18,7 +18,7 @@ use crate::graph::Value;
 /// The loaded plugins and their devices.
 ///
 /// `plugins` are libraries or folders of them, and come first. `search` adds OPDOCK_PLUGIN_PATH and
-/// the standard folders, and `builtin` the plugins inside this package. `options` are named as
+/// the standard folders, and `built_in` the plugins inside this package. `options` are named as
 /// `plugin.option`. A file that does not load gives a RuntimeWarning.
 ///
 /// The plugins named in `isolate` run in a child process, where a crash is an exception, as is a call
@@ -35,7 +35,7 @@ impl Registry {
 #[pymethods]
 impl Registry {
     #[new]
-    #[pyo3(signature = (plugins=Vec::new(), *, options=None, threads=None, search=true, builtin=true,
+    #[pyo3(signature = (plugins=Vec::new(), *, options=None, threads=None, search=true, built_in=true,
         isolate=Vec::new(), probe=false, deadline=120))]
     #[allow(clippy::too_many_arguments)]
     fn new(
@@ -44,12 +44,12 @@ impl Registry {
         options: Option<Named>,
         threads: Option<usize>,
         search: bool,
-        builtin: bool,
+        built_in: bool,
         #[pyo3(from_py_with = crate::convert::list)] isolate: Vec<String>,
         probe: bool,
         deadline: u64,
     ) -> Result<Self> {
-        let mut builder = opdock::Registry::builder().search(search).built_in(builtin);
+        let mut builder = opdock::Registry::builder().search(search).built_in(built_in);
         builder = plugins.into_iter().fold(builder, opdock::Builder::plugin);
         builder = threads.into_iter().fold(builder, opdock::Builder::threads);
         for (name, value) in Pairs::or_none(options) {

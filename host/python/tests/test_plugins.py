@@ -45,14 +45,14 @@ def test_a_broken_plugin_is_skipped_with_a_warning(tmp_path: Path) -> None:
     path = tmp_path / "libbroken.so"
     path.write_text("no library")
     with pytest.warns(RuntimeWarning, match="libbroken.so"):
-        registry = Registry([path], search=False, builtin=False)
+        registry = Registry([path], search=False, built_in=False)
     assert list(registry.skipped()) == [str(path)]
     with pytest.raises(opdock.InvalidError, match="there are no devices"):
         Workspace(registry)
 
 
 def test_a_folder_alone(folder: Path) -> None:
-    registry = Registry([folder], search=False, builtin=False)
+    registry = Registry([folder], search=False, built_in=False)
     [device], graph = registry.devices(), Graph()
     x = graph.input("x", [4])
     assert device.id == "template:0" and device.supports("relu", [x])

@@ -16,6 +16,7 @@ use std::time::Duration;
 use libloading::os::unix::{RTLD_LOCAL, RTLD_NOW};
 use memmap2::{Advice, Mmap, MmapRaw, UncheckedAdvice};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use rustix::process::{getegid, geteuid};
 
 /// A shared library. It is never unloaded: drivers keep threads and exit handlers.
 pub struct Library(std::mem::ManuallyDrop<libloading::os::unix::Library>);
@@ -53,18 +54,19 @@ pub fn file_in_memory(name: &str, bytes: &[u8]) -> io::Result<PathBuf> {
     Ok(format!("/proc/self/fd/{}", file.into_raw_fd()).into())
 }
 
-/// This file or folder, or one above it, if a user other than this one or root may change it. This
-/// user's own group does not count as others.
+/// This file, link or folder, or one above it, if a user other than this one or root may change it.
+/// Root's group does not count as others, nor does this user's if it has the user's own number.
 pub fn open_to_others(path: &Path) -> Option<&Path> {
     const STICKY: u32 = 0o1000;
 
-    let me = Path::new("/proc/self").metadata().ok()?;
+    let (user, group) = (geteuid().as_raw(), getegid().as_raw());
     let is_open = |&(height, path): &(usize, &Path)| {
-        path.metadata().is_ok_and(|file| {
-            let others = if file.gid() == me.gid() || file.gid() == 0 { 0o002 } else { 0o022 };
+        path.symlink_metadata().is_ok_and(|file| {
+            let is_private = file.gid() == 0 || [group, user] == [file.gid(); 2];
+            let others = if is_private { 0o002 } else { 0o022 };
             // In a folder such as /tmp, others can add names but not replace ours.
-            let is_guarded = height > 0 && file.mode() & STICKY != 0;
-            ![0, me.uid()].contains(&file.uid()) || file.mode() & others != 0 && !is_guarded
+            let is_guarded = file.is_symlink() || height > 0 && file.mode() & STICKY != 0;
+            ![0, user].contains(&file.uid()) || file.mode() & others != 0 && !is_guarded
         })
     };
     path.ancestors().enumerate().find(is_open).map(|(_, path)| path)

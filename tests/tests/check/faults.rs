@@ -66,6 +66,16 @@ fn a_crash_or_a_hang_fails_its_case_and_the_run_goes_on() {
 }
 
 #[test]
+fn a_failure_that_no_one_reads_is_still_one() {
+    for flags in ["", "--json"] {
+        let mut command =
+            check_faulty(&format!("--option faulty.fault=strides-ignored --case sqr {flags}"));
+        command.command().stdout(std::io::pipe().unwrap().1);
+        command.fails_with(&["cases failed"]);
+    }
+}
+
+#[test]
 fn low_precision_passes_where_it_is_claimed() {
     let flags =
         "--case rms_norm,out_prod --option faulty.fault=low-precision --option faulty.reduced=on";

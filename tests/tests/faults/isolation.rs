@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use opdock::{Attrs, Builder, Canceller, DType, Error, ErrorKind, Helper, Policy, Registry};
+use opdock::{
+    Array, Attrs, Builder, Canceller, DType, Error, ErrorKind, Graph, Helper, Policy, Registry,
+    State,
+};
 use opdock_tests::{Opdock, has_vulkan, opdock, plugin_path};
 
 use crate::{Job, assert_right, sabotaged};
@@ -124,6 +127,63 @@ fn a_device_that_is_lost_in_this_process_is_planned_around() {
         Err(opdock_models::Error::Runtime(Error::Plugin { kind: ErrorKind::DeviceLost, .. }))
     ));
     assert_right(&job.run(&registry, &both).unwrap(), &job.expected(), "afterwards");
+}
+
+#[test]
+fn state_on_a_lost_device_fails_until_it_is_reset() -> opdock::Result<()> {
+    let builder = sabotaged(&[("function", "run"), ("at", "0"), ("how", "3")]).built_in(true);
+    let registry = builder.self_test(false).build()?;
+    let both = Policy::default().with_devices(["saboteur", "cpu"]).with_preferred("saboteur");
+    let workspace = registry.workspace(&both)?;
+    let (mut graph, state) = (Graph::new(), State::new(Array::new([2], &[1f32, 2.0])?));
+    let (x, kept) = (graph.input("x", DType::F32, [2]), graph.state("kept", &state));
+    let rate = graph.constant("rate", Array::new([1], &[2f32])?);
+    let y = graph.node("opt_step_sgd", &[Some(kept), Some(x), Some(rate), None], &Attrs::new())?;
+    let run = || workspace.plan(&graph, [y])?.compile()?.run([(x, &[3f32, 3.0])]);
+    for attempt in 0..2 {
+        let outcome: opdock::Result<[Array; 1]> = run();
+        assert!(outcome.is_err(), "attempt {attempt} gave {outcome:?}");
+    }
+    workspace.reset(&state)?;
+    let [y] = run()?;
+    assert_eq!(y.to_vec::<f32>()?, [-5.0, -4.0]);
+    // A new workspace does not take the lost device for its best.
+    assert_eq!(registry.workspace(&both)?.devices().next().unwrap().id(), "cpu:0");
+    Ok(())
+}
+
+#[test]
+fn the_kit_fails_a_plugin_that_cannot_open_or_answer() {
+    let victim = format!("saboteur.victim={}", plugin_path("opdock-cpu").display());
+    for (function, how, flags) in [
+        ("open_device", "3", ""),
+        ("supports_op", "3", ""),
+        ("supports_op", "segfault", "--isolate saboteur"),
+    ] {
+        let line = format!("check --device saboteur --case sqr/9 --option saboteur.at=0 {flags}");
+        let outcome = opdock(&line)
+            .flag("--option", format!("saboteur.function={function}"))
+            .flag("--option", format!("saboteur.how={how}"))
+            .flag("--option", &victim)
+            .flag("--plugin", plugin_path("opdock-saboteur"))
+            .run();
+        assert!(
+            outcome.status == 1 && outcome.stdout.contains("0 passed, 1 failed"),
+            "{outcome:?}"
+        );
+    }
+}
+
+#[test]
+fn a_helper_that_forgets_to_serve_starts_no_other() {
+    const FLAG: &str = "--serve-opdock-plugin";
+    if std::env::args().next_back().as_deref() == Some(FLAG) {
+        let error = built_in().isolate("cpu", helper()).build().err().unwrap();
+        return assert!(error.to_string().contains("serve_if_asked"), "{error}");
+    }
+    let mut command = std::process::Command::new(std::env::current_exe().unwrap());
+    let output = command.args(["forgets_to_serve", "--", FLAG]).output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stdout).contains("ok. 1 passed"), "{output:?}");
 }
 
 #[test]

@@ -158,12 +158,22 @@ fn no_plugin_is_loaded_unasked_from_the_current_folder_or_from_one_that_others_m
     for relative in ["", ":", ".", "libtwelve.so", "../plugins"] {
         assert!(!loads(Path::new(relative), ""), "{relative}");
     }
-    let chmod =
-        |path, mode| std::fs::set_permissions(path, std::fs::Permissions::from_mode(mode)).unwrap();
+    let chmod = |path: &Path, mode| {
+        std::fs::set_permissions(path, std::fs::Permissions::from_mode(mode)).unwrap()
+    };
     for (open, mode) in [(&library, 0o777), (&folder, 0o1777), (&above, 0o777)] {
         chmod(open, mode);
         assert!(!loads(&folder, "") && loads(&library, ""), "{open:?}");
         chmod(open, 0o755);
+    }
+
+    let (shared, link) = (root.path().join("shared"), root.path().join("link"));
+    std::fs::create_dir(&shared).unwrap();
+    std::os::unix::fs::symlink(&folder, shared.join("current")).unwrap();
+    std::os::unix::fs::symlink("shared/current/", &link).unwrap();
+    for (mode, is_trusted) in [(0o755, true), (0o777, false), (0o1777, true)] {
+        chmod(&shared, mode);
+        assert_eq!([loads(&shared.join("current"), ""), loads(&link, "")], [is_trusted; 2]);
     }
 }
 

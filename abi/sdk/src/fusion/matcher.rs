@@ -19,7 +19,7 @@ const REACH: usize = 16;
 ///     for start in 0..nodes.len() {
 ///         if let Some(group) = matcher.chain(start, ["rms_norm", "mul"]) {
 ///             let elided = matcher.internal_storages(&group);
-///             matcher.fuse(Fusion { elided, ..Fusion::new(group, 1) });
+///             matcher.fuse(Fusion::new(group, 1).with_elided(elided));
 ///         }
 ///     }
 ///     matcher.finish()

@@ -70,7 +70,7 @@ class Registry:
         options: Mapping[str, object] | None = None,
         threads: int | None = None,
         search: bool = True,
-        builtin: bool = True,
+        built_in: bool = True,
         isolate: Sequence[str] = ...,
         probe: bool = False,
         deadline: int = 120,

@@ -33,6 +33,8 @@ pub(super) struct Shared {
     /// Set on a second opening of a device, which no verdict touches.
     pub fixed_tiers_off: Option<Vec<String>>,
     as_it_is: OnceLock<Device>,
+    /// The last failure of `supports_op`, as opposed to a refusal.
+    pub unanswered: Mutex<Option<Error>>,
 }
 
 /// An open device.
@@ -97,7 +99,7 @@ impl Device {
         fixed_tiers_off: Option<Vec<String>>,
     ) -> Self {
         let id = format!("{}:{index}", instance.backend.manifest().name);
-        let (handle, calibration, verdict, as_it_is) = Default::default();
+        let (handle, calibration, verdict, as_it_is, unanswered) = Default::default();
         Self(Arc::new(Shared {
             handle,
             instance,
@@ -108,6 +110,7 @@ impl Device {
             verdict,
             fixed_tiers_off,
             as_it_is,
+            unanswered,
         }))
     }
 

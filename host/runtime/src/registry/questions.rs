@@ -1,11 +1,11 @@
 //! What the planner asks a device.
 
 use opdock_ops::{Attrs, Op, TensorType, Update};
-use opdock_sdk::{Fusion, Node, Packing, Precision, Rates, Refusal, Tensor};
+use opdock_sdk::{ErrorKind, Fusion, Node, Packing, Precision, Rates, Refusal, Tensor};
 
 use super::{Device, OwnOp};
-use crate::Result;
 use crate::cost::MAX_SECONDS;
+use crate::{Error, Result, lock};
 
 /// A device's answer about one node.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,8 +70,17 @@ impl Device {
         }
         match self.try_call(|backend, device| backend.supports(device, node)) {
             Ok(precision) => Support::Yes(precision),
-            Err(error) => Support::No(error.message),
+            Err(error) if error.kind == ErrorKind::Unsupported => Support::No(error.message),
+            Err(error) => {
+                *lock(&self.0.unanswered) = Some(Error::from_plugin(self.id(), error.clone()));
+                Support::No(error.message)
+            }
         }
+    }
+
+    /// An error if it has failed to answer since the last call.
+    pub(crate) fn check_answers(&self) -> Result<()> {
+        lock(&self.0.unanswered).take().map_or(Ok(()), Err)
     }
 
     /// The `prepare` extension, unchecked; without it, each node is a group.

@@ -64,9 +64,8 @@ fn searched(folder: &Path) -> Vec<Found> {
         ))];
     }
     let trusted = |candidate: Candidate| {
-        // A link can be changed through its own folder, and its target through another.
-        let real = [folder, &candidate.file].map(|path| path.canonicalize().unwrap_or(path.into()));
-        let paths = [&*real[0], &real[1], &real[1].with_file_name("")].map(Path::to_owned);
+        let paths =
+            deciding_paths(&candidate.file).map_err(|why| Skipped::new(&candidate.path, why))?;
         match paths.iter().find_map(|path| platform::open_to_others(path)) {
             Some(open) => Err(Skipped::new(
                 &candidate.path,
@@ -76,6 +75,25 @@ fn searched(folder: &Path) -> Vec<Found> {
         }
     };
     named(folder).into_iter().map(|found| found.and_then(trusted)).collect()
+}
+
+/// What decides which library this is: the real file, its folder, the folder that it was found in,
+/// and each link on the way.
+fn deciding_paths(file: &Path) -> std::io::Result<Vec<PathBuf>> {
+    // This fails on a circle of links, so the walk below ends.
+    let real = file.canonicalize()?;
+    let mut paths = vec![real.with_file_name(""), real, file.with_file_name("").canonicalize()?];
+    let mut pending = vec![file.to_owned()];
+    while let Some(path) = pending.pop() {
+        // A last `/` or `/.` would make a link pass for its target.
+        for link in path.ancestors().map(|path| path.components().as_path()) {
+            let Ok(target) = link.read_link() else { continue };
+            let folder = link.with_file_name("").canonicalize()?;
+            paths.push(folder.join(link.file_name().unwrap_or_default()));
+            pending.push(folder.join(target));
+        }
+    }
+    Ok(paths)
 }
 
 fn libraries_in(folder: &Path) -> std::io::Result<Vec<PathBuf>> {

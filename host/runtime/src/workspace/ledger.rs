@@ -8,7 +8,7 @@ use opdock_sdk::Usage;
 use super::{Budget, Home, Slab};
 use crate::Device;
 
-/// Homes last as long as the workspace. An arena's slab lasts while a plan or session uses it.
+/// Homes last as long as the workspace and their device. An arena's slab lasts while a plan or session uses it.
 pub struct Ledger {
     pub budgets: Vec<Budget>,
     /// For each device, the working memory that homes should leave free.
@@ -40,6 +40,10 @@ impl Ledger {
         self.slabs.retain(is_kept);
         let left: HashSet<_> = self.slabs.iter().map(Weak::as_ptr).collect();
         self.arenas.retain(|_, slab| left.contains(&slab.as_ptr()));
+    }
+
+    pub fn forget(&mut self, is_gone: impl Fn(&Home) -> bool) {
+        self.homes.values_mut().for_each(|homes| homes.retain(|home| !is_gone(home)));
     }
 
     /// The bytes that this device has really given.

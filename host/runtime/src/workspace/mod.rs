@@ -102,12 +102,18 @@ impl Workspace {
     /// Decides where each node runs and each tensor lives. It allocates nothing on any device.
     /// Nodes that reach neither an output nor an update of state are dropped.
     pub fn plan(&self, graph: &Graph, outputs: impl IntoIterator<Item = Value>) -> Result<Plan> {
-        Plan::new(self, graph, &outputs.into_iter().collect::<Vec<_>>())
+        self.forget_lost_constants();
+        let plan = Plan::new(self, graph, &outputs.into_iter().collect::<Vec<_>>());
+        if self.0.policy.guard {
+            self.devices().try_for_each(Device::check_answers)?;
+        }
+        plan
     }
 
     /// Keeps the working memory that this graph needs free of the weights and state that later
     /// plans place, as far as they fit without it.
     pub fn reserve(&self, graph: &Graph, outputs: impl IntoIterator<Item = Value>) -> Result<()> {
+        self.forget_lost_constants();
         crate::plan::reserve(self, graph, &outputs.into_iter().collect::<Vec<_>>())
     }
 
@@ -126,10 +132,16 @@ impl Workspace {
         self.0.canceller.clone()
     }
 
-    /// Gives the state its initial values again, and ends any poisoning.
+    /// Gives the state its initial values again, and ends any poisoning. If its device is lost, the
+    /// next plan gives it a new home.
     pub fn reset(&self, state: &State) -> Result<()> {
         let _turn = lock(&self.0.turn);
-        self.home_of(state).map_or(Ok(()), |home| home.reset())
+        let Some(home) = self.home_of(state) else { return Ok(()) };
+        if self.0.members[home.device].device.is_lost() {
+            lock(&self.0.ledger).forget(|other| other.resident.identity() == state.identity());
+            return Ok(());
+        }
+        home.reset()
     }
 
     /// Ends any poisoning, and keeps the values as the failed run left them. That is for a caller
@@ -161,6 +173,15 @@ impl Workspace {
         home.check_poison()?;
         home.region.buffer()?.read(home.region.offset, array.as_bytes_mut())?;
         Ok(array)
+    }
+
+    /// A constant can be loaded again. State stays until its reset: no run may start it over unasked.
+    fn forget_lost_constants(&self) {
+        let lost = Vec::from_iter(self.devices().map(Device::is_lost));
+        if lost.contains(&true) {
+            lock(&self.0.ledger)
+                .forget(|home| lost[home.device] && matches!(home.resident, Resident::Constant(_)));
+        }
     }
 
     fn home_of(&self, state: &State) -> Option<Arc<Home>> {

@@ -25,9 +25,9 @@ pub struct Policy {
     /// Times every run, for [`Workspace::take_profile`](crate::Workspace::take_profile). Splits
     /// then run one at a time.
     pub profile: Option<ProfileMode>,
-    /// For testing plugins: ignore the self-test, lower no op, reuse no memory, fill it with `0xFF`
-    /// bytes before each run, and put such bytes around each tensor for
-    /// [`Run::check_guards`](crate::Run::check_guards).
+    /// For testing plugins: ignore the self-test, fail a plan if `supports_op` fails, lower no op,
+    /// reuse no memory, fill it with `0xFF` bytes before each run, and put such bytes around each
+    /// tensor for [`Run::check_guards`](crate::Run::check_guards).
     pub guard: bool,
     /// What stops the workspace's work. Without one it has its [own](crate::Workspace::canceller).
     pub canceller: Option<Canceller>,
@@ -113,8 +113,9 @@ impl Policy {
                 if reasons.is_empty() { "no plugin was found".to_owned() } else { list(&reasons) };
             return Err(invalid!("there are no devices: {why}"));
         }
-        devices
-            .sort_by_key(|device| (Some(device) != preferred.as_ref(), rank(device.info().kind)));
+        devices.sort_by_cached_key(|device| {
+            (device.is_lost(), Some(device) != preferred.as_ref(), rank(device.info().kind))
+        });
 
         let mut members: Vec<Member> = Vec::new();
         for device in devices {

@@ -12,6 +12,7 @@ use opdock_check::{Case, Target, cases, workers};
 
 use crate::global::Global;
 use crate::model::ModelArgs;
+use crate::output;
 use report::Report;
 use rerun::Rerun;
 
@@ -93,7 +94,7 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
                 tally.add(case, verdict, time)
             })?;
         }
-        tally.finish()?;
+        output::even_unread(tally.finish())?;
     }
     report.finish()
 }

@@ -77,13 +77,13 @@ impl<'a> Report<'a> {
             [0, 1, 2].map(|kind| self.counts.iter().map(|(_, counts)| counts[kind]).sum::<usize>());
         if self.global.json {
             let device = |(id, [passed, failed, unsupported]): &(String, [usize; 3])| json!({ "id": id, "passed": passed, "failed": failed, "unsupported": unsupported });
-            output::json(&json!({
+            output::even_unread(output::json(&json!({
                 "passed": passed,
                 "failed": failed,
                 "unsupported": unsupported,
                 "failures": self.failures,
                 "devices": Vec::from_iter(self.counts.iter().map(device)),
-            }))?;
+            })))?;
         }
         ensure!(failed == 0, "{failed} of {} cases failed", passed + failed);
         Ok(())
@@ -98,7 +98,7 @@ impl Tally<'_, '_> {
             Verdict::Unsupported(reason) => *self.unsupported.entry(reason).or_default() += 1,
             Verdict::Failed(failure) => {
                 *self.failed.entry(case.group).or_default() += 1;
-                self.add_failure(case, failure)?;
+                output::even_unread(self.add_failure(case, failure))?;
             }
         }
         let group = self.groups.entry(case.group).or_default();

@@ -90,7 +90,8 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
             )),
         });
         bar.inc(1);
-        // Output that no one reads ends the run, but not before its work is safe.
+        // Output that cannot be written ends the run, but not before its work is safe.
+        let reported = output::even_unread(reported);
         if is_due || reported.is_err() {
             save(&mut tune, args)?;
             saved = Some(number);

@@ -35,6 +35,12 @@ pub struct Process {
 impl Process {
     /// Starts the helper, and has it open the library. Unless `is_heard`, what it prints is dropped.
     pub fn start(helper: &Helper, library: &Path, is_heard: bool) -> Result<(Self, Manifest)> {
+        // Else each helper would start another, without end.
+        if std::env::args_os().next_back().is_some_and(|last| last == FLAG) {
+            return Err(Error::internal(
+                "this program was started as a helper, and must first call serve_if_asked",
+            ));
+        }
         let unable =
             |error| Error::internal(format_args!("cannot start {:?}: {error}", helper.program));
         let mut command = Command::new(&helper.program);
