@@ -196,10 +196,16 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits, labels.long(), reduction="sum")[None] / counted
 
 
+def step_at(rate: Tensor, optimiser: torch.optim.Optimizer) -> None:
+    # The constructors refuse a rate below zero, and the steps do not.
+    optimiser.param_groups[0]["lr"] = float(rate)
+    optimiser.step()
+
+
 def sgd(*inputs: Any, weight_decay: float = 0) -> Tensor:
     param, grad, rate, factor = inputs
     param.grad = grad if factor is None else grad * factor[0]
-    torch.optim.SGD([param], float(rate), weight_decay=weight_decay).step()
+    step_at(rate, torch.optim.SGD([param], weight_decay=weight_decay))
     return torch.as_tensor(param)
 
 
@@ -208,9 +214,9 @@ def adamw(*inputs: Any, beta1: float = 0.9, beta2: float = 0.999, **attrs: float
     param.grad = grad if factor is None else grad * factor[0]
     # The defaults are f32 numbers.
     eps, decay = attrs.get("eps", np.float32(1e-8)), attrs.get("weight_decay", np.float32(0.01))
-    optimiser = torch.optim.AdamW([param], float(rate), (beta1, beta2), float(eps), float(decay))
+    optimiser = torch.optim.AdamW([param], 0.0, (beta1, beta2), float(eps), float(decay))
     optimiser.state[param] = {"step": step[0] - 1.0, "exp_avg": mean, "exp_avg_sq": variance}
-    optimiser.step()
+    step_at(rate, optimiser)
     return [param, mean, variance]
 
 
