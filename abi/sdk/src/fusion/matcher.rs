@@ -9,6 +9,10 @@ use crate::Node;
 
 /// How far [`Matcher::siblings`] looks.
 const REACH: usize = 16;
+/// A merge looks at every step between its nodes. Up to this many are near.
+const NEAR: usize = 256;
+/// The steps that all other merges together may look at, so that matching takes linear time.
+const FAR_EFFORT: usize = 1 << 23;
 
 /// Builds the answer to [`prepare`](crate::Prepare::prepare). It derefs to the [`Dataflow`].
 ///
@@ -31,6 +35,7 @@ pub struct Matcher<'a> {
     slots: Vec<Option<Fusion>>,
     slot_of: Vec<usize>,
     fused: Vec<bool>,
+    effort_left: usize,
 }
 
 impl<'a> Deref for Matcher<'a> {
@@ -49,6 +54,7 @@ impl<'a> Matcher<'a> {
             slots: (0..nodes.len()).map(|node| Some(Fusion::new([node], 0))).collect(),
             slot_of: (0..nodes.len()).collect(),
             fused: vec![false; nodes.len()],
+            effort_left: FAR_EFFORT,
         }
     }
 
@@ -90,6 +96,7 @@ impl<'a> Matcher<'a> {
 
     /// Makes one step of the fusion's nodes, moving other nodes out of its way. It changes nothing
     /// and returns `false` if a node is fused already, or some other node must run between them.
+    /// In a huge graph it also does so for nodes that are far apart, after thousands of such tries.
     pub fn fuse(&mut self, fusion: Fusion) -> bool {
         if fusion.nodes.iter().any(|&node| self.fused[node]) {
             return false;
@@ -98,6 +105,10 @@ impl<'a> Matcher<'a> {
         let (Some(&first), Some(&last)) = (members.iter().min(), members.iter().max()) else {
             return false;
         };
+        if last - first > NEAR {
+            let Some(left) = self.effort_left.checked_sub(last - first) else { return false };
+            self.effort_left = left;
+        }
         // The steps among the members that depend on one of them move behind the new step.
         let mut dependants = FxHashSet::default();
         for slot in first..=last {
@@ -132,5 +143,36 @@ impl<'a> Matcher<'a> {
 
     fn is_free(&self, node: usize, op: &str) -> bool {
         !self.fused[node] && self.nodes()[node].op == op
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use opdock_ops::{Attrs, DType, TensorType};
+
+    use super::*;
+    use crate::Tensor;
+
+    #[test]
+    fn far_merges_end_with_the_effort_and_near_ones_go_on() {
+        const SPAN: usize = 4096;
+        let tensor = |storage| Tensor::dense(TensorType::new(DType::F32, [1]), storage);
+        let independent = |index| Node {
+            op: "neg".into(),
+            name: String::new(),
+            inputs: vec![Some(tensor(0))],
+            outputs: vec![tensor(index as u32 + 1)],
+            attrs: Attrs::new(),
+        };
+        let nodes: Vec<_> = (0..SPAN + 4).map(independent).collect();
+        let mut matcher = Matcher::new(&nodes);
+        matcher.effort_left = SPAN + NEAR;
+        assert!(matcher.fuse(Fusion::new([0, SPAN], 1)));
+        assert!(!matcher.fuse(Fusion::new([1, SPAN + 1], 1)));
+        matcher.effort_left = 0;
+        assert!(matcher.fuse(Fusion::new([SPAN + 2, SPAN + 3], 1)));
+        let mut run: Vec<_> = matcher.finish().into_iter().flat_map(|step| step.nodes).collect();
+        run.sort_unstable();
+        assert!(run.into_iter().eq(0..nodes.len()), "each node runs once");
     }
 }
