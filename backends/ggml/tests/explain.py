@@ -19,7 +19,9 @@ COMPARING = set("sgn step relu leaky_relu clamp hardsigmoid reglu l2_norm pool_2
 NOT_FINITE = re.compile(r"NaN|\binf\b")
 BLOCKS = re.compile(r"\bi?q\d_|mxfp4")
 # The values that the kit gives to products to test their range.
-OUTSIDE_F16 = re.compile(r"among \[65504|among \[60000|in -1e-8|in -1e-9|in -100000|in -1e20")
+OUTSIDE_F16 = re.compile(
+    r"among \[65504|among \[60000|in -1e-8|in -1e-9|in -100000|in -1e20|, -2000000\.0,"
+)
 
 
 @dataclass
