@@ -259,6 +259,7 @@ impl Model {
             Tensor::filled(TensorType::new(DType::F32, [count, self.vocabulary]), |bytes| {
                 let batch = context.batch();
                 for (entries, rows) in entries.chunks(batch).zip(bytes.chunks_mut(batch * row)) {
+                    context.prepare_batch(entries, |progress| reporter.prepared(progress))?;
                     rows.copy_from_slice(bytemuck::cast_slice(context.feed_batch(entries)?));
                     reporter.tell("prompt", context.tokens(0).len() as u64, Some(count as u64), "");
                 }

@@ -31,6 +31,14 @@ def test_logits(path: Path) -> None:
         np.testing.assert_allclose(tiny.logits(expected["tokens"]), expected["logits"], atol=1e-3)
 
 
+def test_logits_report_compiling_only_the_first_time(cpu: Workspace) -> None:
+    tiny = Model(TINY, workspace=cpu)
+    for expected in [{"compile", "prompt"}, {"prompt"}]:
+        reports: list[Progress] = []
+        tiny.logits([1, 2, 3], progress=reports.append)
+        assert {report.stage for report in reports} - {"load"} == expected
+
+
 def test_every_form_of_a_prompt_gives_the_reference_reply(model: Model) -> None:
     chat = [{"role": "user", "content": QUESTION}]
     assert model.encode(chat) == CASE["prompt_ids"]

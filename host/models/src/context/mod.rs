@@ -194,6 +194,20 @@ impl Context {
         Ok(())
     }
 
+    /// As [`Self::prepare`], for what [`Self::feed_batch`] needs for these entries.
+    pub fn prepare_batch(
+        &mut self,
+        entries: &[Entry],
+        mut progress: impl FnMut(Progress),
+    ) -> Result<()> {
+        self.check_batch(entries)?;
+        let mut rest = entries;
+        while let Some((_, bucket)) = self.next_step(&mut rest, 0) {
+            self.steps.compile(bucket, &mut progress)?;
+        }
+        Ok(())
+    }
+
     /// Appends tokens to a sequence, and gives the logits of the token that follows them.
     pub fn feed(&mut self, sequence: usize, tokens: &[u32]) -> Result<&[f32]> {
         self.append(sequence, tokens, 0)?;
@@ -313,7 +327,7 @@ impl Context {
         Ok(())
     }
 
-    fn append_batch(&mut self, mut entries: &[Entry], top_k: usize) -> Result<()> {
+    fn check_batch(&self, entries: &[Entry]) -> Result<()> {
         let (count, batch) = (entries.len(), self.batch);
         if !(1..=batch).contains(&count) {
             return Err(Error::Invalid(format!("a step takes 1 to {batch} tokens, not {count}")));
@@ -323,17 +337,29 @@ impl Context {
             self.check_room(entry.sequence, added)?;
             self.check_tokens(&[entry.token])?;
         }
+        Ok(())
+    }
+
+    fn append_batch(&mut self, mut entries: &[Entry], top_k: usize) -> Result<()> {
+        self.check_batch(entries)?;
         self.steps.clear();
-        let is_recurrent = self.is_recurrent();
-        while let Some(first) = entries.first() {
-            let len = if is_recurrent { recurrent::step_len(entries) } else { entries.len() };
-            let (now, later) = entries.split_at(len);
-            let apart = is_recurrent && now[len - 1].sequence != first.sequence;
-            let bucket = Bucket { run_len: apart.then_some(1), ..self.bucket(len, false, top_k) };
+        while let Some((now, bucket)) = self.next_step(&mut entries, top_k) {
             self.step(now.iter().copied(), bucket)?;
-            entries = later;
         }
         Ok(())
+    }
+
+    /// Takes as many of the entries as one step can run together.
+    fn next_step<'a>(
+        &self,
+        entries: &mut &'a [Entry],
+        top_k: usize,
+    ) -> Option<(&'a [Entry], Bucket)> {
+        let (first, is_recurrent) = (entries.first()?.sequence, self.is_recurrent());
+        let len = if is_recurrent { recurrent::step_len(entries) } else { entries.len() };
+        let now = entries.split_off(..len)?;
+        let apart = is_recurrent && now[len - 1].sequence != first;
+        Some((now, Bucket { run_len: apart.then_some(1), ..self.bucket(len, false, top_k) }))
     }
 
     fn bucket(&self, tokens: usize, last_only: bool, top_k: usize) -> Bucket {
