@@ -1,5 +1,6 @@
 //! Files, names and sizes that no one should send, and that must still end in an answer or an error.
 
+mod empty;
 mod limits;
 mod names;
 mod properties;

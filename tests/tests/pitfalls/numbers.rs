@@ -127,12 +127,3 @@ fn a_write_lands_after_the_run_before_it_and_before_the_next() -> Result<()> {
     }
     Ok(())
 }
-
-#[test]
-fn a_sum_over_countless_empty_rows_is_zero() -> Result<()> {
-    let mut graph = Graph::new();
-    let grad = graph.constant("grad", Array::new([1, 1 << 46, 0], &[0f32; 0])?);
-    let y = graph.repeat_back(grad, vec![32])?;
-    assert_eq!(evaluate("cpu", &graph, y)?.to_vec::<f32>()?, [0.0; 32]);
-    Ok(())
-}

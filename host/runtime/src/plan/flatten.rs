@@ -5,7 +5,7 @@ use opdock_sdk::{Node, Tensor};
 
 use super::lower::conversion;
 use super::program::{Content, Idle, Port, Program, Storages, Task};
-use super::views;
+use super::{empty, views};
 use crate::error::invalid;
 use crate::workspace::Resident;
 use crate::{Graph, GraphNode, Origin, Result, Value};
@@ -243,7 +243,8 @@ impl<'a> Flatten<'a> {
         } else {
             let (op, name, attrs) =
                 (node.schema.name.to_owned(), node.name.clone(), node.attrs.clone());
-            let (pin, node) = (node.device.clone(), Node { op, name, inputs, outputs, attrs });
+            let (pin, mut node) = (node.device.clone(), Node { op, name, inputs, outputs, attrs });
+            empty::bound(&mut node)?;
             self.program.tasks.push(Task {
                 node,
                 source: index,

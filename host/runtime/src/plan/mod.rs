@@ -7,6 +7,7 @@
 
 mod arena;
 mod commit;
+mod empty;
 mod explain;
 mod fit;
 mod flatten;

@@ -118,11 +118,9 @@ unsafe impl Kernel for Fold {
     #[inline(always)]
     fn run<S: Simd>(&self, s: S, tasks: &mut Tasks, mut scratch: Scratch) -> Result<(), BadIndex> {
         let (buffer, width) = (scratch.take(PIECE), self.out.row_len());
-        // An empty tensor may have any number of rows.
-        let copies = if self.grad.is_empty() { 0 } else { self.grad.rows() / self.out.rows() };
         for (row, columns) in self.tiles.spans(tasks) {
             let mut sums = [0.0; COLUMNS];
-            for copy in 0..copies {
+            for copy in 0..self.grad.rows() / self.out.rows() {
                 let source = self.grad.row(self.source(row, copy));
                 if width == 1 {
                     sums[0] += row_total(s, source, buffer, |value| value);
