@@ -2,7 +2,8 @@
 
 use std::cell::Cell;
 
-use opdock::{Array, Constant, DType, Data, Error, Graph, Policy, Registry, State, TensorType};
+use opdock::{Array, Attrs, Constant, DType, Data, Error, Graph};
+use opdock::{Policy, Registry, State, TensorType};
 use opdock_models::{Checkpoint, ContextOptions, Model};
 use opdock_tests::gguf::Gguf;
 use opdock_tests::{fuzz, opdock};
@@ -67,6 +68,33 @@ fn more_memory_than_there_is_is_an_error() {
         let sum = graph.sum(value).unwrap();
         assert!(workspace.plan(&graph, [sum]).and_then(|plan| plan.compile()).is_err());
     }
+}
+
+#[test]
+fn a_gradient_costs_the_host_little_whatever_the_extents() {
+    let gradient = |op: &str, shapes: &[&[usize]], attrs: Attrs| {
+        let mut graph = Graph::new();
+        let input = |&shape: &&[usize]| graph.input("x", DType::F32, shape);
+        let floats = Vec::from_iter(shapes.iter().map(input));
+        let mut inputs = Vec::from_iter(floats.iter().copied().map(Some));
+        if op == "rope" {
+            inputs.insert(1, Some(graph.input("positions", DType::I32, [1])));
+        }
+        let loss = graph.node(op, &inputs, &attrs).and_then(|y| graph.sum(y)).unwrap();
+        let gradients = graph.gradients(loss, &floats)?;
+        cpu().plan(&graph, gradients)
+    };
+    let resize = Attrs::new().with("size", vec![1i64, 1 << 22]).with("mode", "nearest");
+    assert_refused(gradient("upscale", &[&[1, 1, 1, 1 << 22]], resize), "a tensor is 64.0 TiB");
+    let (base, vast) = (Attrs::new().with("base", 1e4), 1 << 40);
+    assert_refused(gradient("rope", &[&[1, 1, vast], &[vast / 2]], base), "TiB");
+
+    let convolution = |taps| gradient("ssm_conv", &[&[1, taps], &[1, taps]], Attrs::new());
+    assert!(convolution(1024).is_ok());
+    assert_refused(convolution(vast), "more than 1,024 taps");
+    let (rows, gates) = (&[vast, 1, 1][..], &[vast, 1][..]);
+    let net = gradient("gated_delta_net", &[rows, rows, rows, gates, gates, &[1; 3]], Attrs::new());
+    assert_refused(net, "more than 65,536 tokens");
 }
 
 /// Has the right size when it is first asked, and is longer after that.

@@ -23,7 +23,8 @@ pub fn rule(t: &mut Tape, op: Op<Value>, y: Value, g: Value, lse_g: Option<Value
                 let positions = t.cast(positions, DType::F32)?;
                 let weighted = t.view(positions, &[tokens, 1, 1]).and_then(|p| t.mul(turns, p))?;
                 let sums = t.repeat_back(weighted, vec![1, count])?;
-                let frequency = |_, pair| -freq_scale * base.powf(-(pair as f32) / count as f32);
+                let frequency =
+                    move |_, pair| -freq_scale * base.powf(-(pair as f32) / count as f32);
                 let sums = t.table([1, count], frequency).and_then(|table| t.mul(sums, table))?;
                 t.wide(factors).and_then(|f| t.sqr(f)).and_then(|square| t.div(sums, square))
             })?;

@@ -30,7 +30,7 @@ pub fn rule(t: &mut Tape, op: Op<Value>, y: Value, g: Value) -> Result<Rule> {
         Op::Upscale { x, size, mode } => t.give(x, |t| {
             let [_, _, height, width] = t.extents(x)?;
             [[width, size[1]], [height, size[0]]].into_iter().try_fold(g, |g, sizes| {
-                let matrix = t.table(sizes, |from, to| share(mode, sizes, from, to))?;
+                let matrix = t.table(sizes, move |from, to| share(mode, sizes, from, to))?;
                 t.mul_mat(matrix, g).and_then(|g| t.transpose(g))
             })
         })?,

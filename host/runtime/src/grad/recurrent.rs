@@ -13,11 +13,16 @@ use crate::{DType, Op, Result, Value};
 
 /// A power of two. A state is kept for each chunk, and a token's work grows with it.
 const CHUNK: usize = 64;
+/// A stand-in has nodes of its own for each tap or chunk.
+const MAX_STEPS: usize = 1024;
 
 pub fn rule(t: &mut Tape, op: Op<Value>) -> Result<Rule> {
     let results = match op {
         Op::SsmConv { x, w } => {
             let ([channels, length], [_, taps]) = (t.extents(x)?, t.extents(w)?);
+            if taps > MAX_STEPS {
+                return Ok(Rule::Refused("it has more than 1,024 taps"));
+            }
             let (x, tokens) = (t.converted(x, DType::F32)?, length + 1 - taps);
             let mut sum = t.fill(vec![channels, tokens], 0.0, DType::F32)?;
             for tap in 0..taps {
@@ -27,7 +32,11 @@ pub fn rule(t: &mut Tape, op: Op<Value>) -> Result<Rule> {
             vec![t.transpose(sum)?]
         }
         Op::GatedDeltaNet { q, k, v, g, beta, state, slots, lengths } => {
-            delta_net(t, [q, k, v, g, beta], state, slots, lengths)?
+            let runs = slots.map_or(Ok([1]), |slots| t.extents(slots))?[0];
+            if t.ty(q)?.shape[0] / runs > MAX_STEPS * CHUNK {
+                return Ok(Rule::Refused("a run has more than 65,536 tokens"));
+            }
+            delta_net(t, [q, k, v, g, beta], state, runs, slots, lengths)?
         }
         _ => return Ok(IS_GRADIENT),
     };
@@ -38,12 +47,12 @@ fn delta_net(
     t: &mut Tape,
     operands: [Value; 5],
     state: Value,
+    runs: usize,
     slots: Option<Value>,
     lengths: Option<Value>,
 ) -> Result<Vec<Value>> {
     let ([tokens, heads, depth], [_, _, width]) =
         (t.extents(operands[0])?, t.extents(operands[2])?);
-    let runs = slots.map_or(Ok([1]), |slots| t.extents(slots))?[0];
     let run_len = tokens / runs;
     let chunk = run_len.next_power_of_two().min(CHUNK);
     let chunks = run_len.div_ceil(chunk).max(1);
@@ -132,8 +141,8 @@ fn invert(t: &mut Tape, lower: Value, size: usize) -> Result<Value> {
     let identity = t.table([size; 2], |row, column| (row == column).into())?;
     let mut inverse = t.shape(lower).and_then(|shape| t.repeat(identity, shape))?;
     for level in 0..size.ilog2() {
-        let joins = |row: usize, column: usize| row > column && (row ^ column) >> level == 1;
-        let corners = t.table([size; 2], |row, column| joins(row, column).into())?;
+        let joins = move |row: usize, column: usize| row > column && (row ^ column) >> level == 1;
+        let corners = t.table([size; 2], move |row, column| joins(row, column).into())?;
         let term = t.mul(lower, corners).and_then(|corners| times(t, inverse, corners))?;
         inverse = times(t, term, inverse).and_then(|term| t.sub(inverse, term))?;
     }

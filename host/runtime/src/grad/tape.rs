@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut, Range};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::{Array, DType, Graph, Op, Origin, Result, Unary, Value};
+use crate::{Constant, DType, Graph, Op, Origin, Result, TensorType, Unary, Value};
 
 pub struct Tape<'a> {
     graph: &'a mut Graph,
@@ -194,15 +194,20 @@ impl<'a> Tape<'a> {
         self.fill(shape, 0.0, DType::F32)
     }
 
-    /// A constant matrix whose values come from their rows and columns.
+    /// A constant matrix whose values come from their rows and columns. It takes memory only once a
+    /// plan has found room for it.
     pub fn table(
         &mut self,
         [rows, columns]: [usize; 2],
-        value: impl Fn(usize, usize) -> f32,
+        value: impl Fn(usize, usize) -> f32 + Send + Sync + 'static,
     ) -> Result<Value> {
-        let values =
-            Vec::from_iter((0..rows * columns).map(|at| value(at / columns, at % columns)));
-        Ok(self.constant("table", Array::new([rows, columns], &values)?))
+        let fill = move |bytes: &mut [u8]| {
+            for (at, bytes) in bytes.as_chunks_mut().0.iter_mut().enumerate() {
+                *bytes = value(at / columns, at % columns).to_ne_bytes();
+            }
+        };
+        let table = Constant::computed(TensorType::new(DType::F32, [rows, columns]), fill)?;
+        Ok(self.constant("table", table))
     }
 
     /// The rows `ids` of a matrix, with zeros for an id of −1.
