@@ -89,6 +89,17 @@ pub fn prefetch_pages(file: &Mmap, bytes: Range<usize>) {
     }
 }
 
+/// Merges the allocator's free blocks, and gives their pages back to the system.
+pub fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    {
+        unsafe extern "C" {
+            safe fn malloc_trim(kept: usize) -> c_int;
+        }
+        malloc_trim(0);
+    }
+}
+
 /// The unit in which memory is mapped.
 pub fn page_size() -> usize {
     rustix::param::page_size()

@@ -148,7 +148,8 @@ impl Bench {
         for (place, device, isolated) in self.places() {
             let mut layer =
                 Layer::new(&self.registry(isolated.as_slice()), [device; 2], 1).unwrap();
-            layer.replay(100);
+            // Until a child first trims its heap, what compiling left there would hide growth.
+            layer.replay(if isolated.is_some() { 5000 } else { 100 });
             let before = Footprint::now();
             layer.replay(times);
             before.assert_flat(&format!("{times} replays on {place}"), 32 << 10, 0);

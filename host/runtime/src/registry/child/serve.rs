@@ -14,6 +14,9 @@ use crate::registry::backend::{Backend, Handle};
 use crate::registry::local::Local;
 use crate::registry::{HostPages, log};
 
+/// A driver's aligned allocations scatter free blocks, and the host cannot trim its child's heap.
+const REQUESTS_PER_TRIM: usize = 4096;
+
 /// If this process was started as a [`Helper`](super::Helper), serves its parent and then exits.
 /// Otherwise it returns at once. Call it first in `main`.
 pub fn serve_if_asked(arguments: impl IntoIterator<Item: AsRef<std::ffi::OsStr>>) {
@@ -48,15 +51,18 @@ fn serve() -> io::Result<std::convert::Infallible> {
     let mut server =
         Server { plugin, socket, staging: None, shared: HashMap::new(), open_devices: 0 };
     loop {
-        let request = protocol::receive(&mut server.socket);
-        if let Err(error) = request.and_then(|request| server.answer(request, Cancel(flag.word())))
-        {
+        let answered = (0..REQUESTS_PER_TRIM).try_for_each(|_| {
+            let request = protocol::receive(&mut server.socket)?;
+            server.answer(request, Cancel(flag.word()))
+        });
+        if let Err(error) = answered {
             // A parent that has died has left its devices open, and they must not outlive the plugin.
             if server.open_devices == 0 {
                 drop(server);
             }
             leave(error);
         }
+        platform::trim_heap();
     }
 }
 
