@@ -137,7 +137,12 @@ fn every_graph_gives_the_cpus_result_or_a_refusal_and_keeps_its_budgets() {
                 right += 1;
             }
             Err(Error::Unsupported { refusals, .. }) if !refusals.is_empty() => unsupported += 1,
-            Err(Error::NoRoom(_)) => no_room += 1,
+            Err(Error::NoRoom(_)) => {
+                policy.memory_limits.clear();
+                let unlimited = run(&registry.workspace(&policy).unwrap(), &sample);
+                assert!(!matches!(unlimited, Err(Error::NoRoom(_))), "seed {seed}: {unlimited:?}");
+                no_room += 1;
+            }
             Err(other) => panic!("seed {seed}: {other}"),
         }
     }
