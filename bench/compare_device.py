@@ -4,12 +4,15 @@
     compare_device.py MODEL [--device vulkan] [--steps 20] [other flags for opdock]
 
 The logits are those of each small model in tests/reference, and the figure is the largest difference
-as a share of their standard deviation. The losses are MODEL's on prose.txt, with LoRA and with every
-weight trained. The exit status is 1 if a figure is past its limit. Needs numpy and safetensors.
+as a share of their standard deviation: with the weights widened to f32, as transformers had them, and
+as stored, in bf16. The second has no limit, since rounding can change a token's experts. The losses are
+MODEL's on prose.txt, with LoRA and with every weight trained. The exit status is 1 if a figure is past
+its limit. Needs numpy and safetensors.
 """
 
 import argparse
 import json
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -18,11 +21,24 @@ import numpy as np
 from compare_logits import TEXT, output_of
 from graphs import Opdock
 from numpy.typing import NDArray
+from safetensors import deserialize
+from safetensors.numpy import save_file
 
 REFERENCES = Path(__file__).parent.parent / "tests/reference/architectures"
 LOGITS_LIMIT = 1e-3
 # For each rank of LoRA. A GPU rounds trained weights to bf16 in its products.
 LOSS_LIMITS = {8: 0.01, 0: 0.03}
+
+
+def widen(folder: Path, into: Path) -> Path:
+    """A copy of the model with f32 weights."""
+    copy, tensors = shutil.copytree(folder, into / folder.name), {}
+    for name, tensor in deserialize((folder / "model.safetensors").read_bytes()):
+        assert tensor["dtype"] == "BF16", name
+        bits = np.frombuffer(tensor["data"], np.uint16).astype(np.uint32) << 16
+        tensors[name] = bits.view(np.float32).reshape(tensor["shape"])
+    save_file(tensors, copy / "model.safetensors")
+    return copy
 
 
 def logits_difference(opdock: Opdock, folder: Path) -> float:
@@ -51,9 +67,12 @@ def main() -> int:
     cpu = Opdock(args.opdock, ["--device", "cpu"])
     device = Opdock(args.opdock, ["--device", args.device, *flags])
 
-    differences = [logits_difference(device, folder) for folder in sorted(REFERENCES.iterdir())]
-    print(f"logits of {len(differences)} models: within {np.max(differences):.1e} of a deviation")
-    passed = bool(np.max(differences) <= LOGITS_LIMIT)
+    passed = True
+    for folder in sorted(REFERENCES.iterdir()):
+        with tempfile.TemporaryDirectory() as scratch:
+            wide = logits_difference(device, widen(folder, Path(scratch)))
+        print(f"{folder.name:10} f32 {wide:.1e}, bf16 {logits_difference(device, folder):.1e}")
+        passed &= wide <= LOGITS_LIMIT
     for rank, limit in LOSS_LIMITS.items():
         expected, found = (losses(side, args.model, args.steps, rank) for side in (cpu, device))
         share = np.abs(found / expected - 1).max()
