@@ -8,6 +8,7 @@ use std::slice;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use opdock_sdk::{Error, Result};
+use rayon::prelude::*;
 
 use super::commands::{Commands, Recorder};
 use super::gpu::Gpu;
@@ -15,6 +16,9 @@ use super::memory::{Buffer, Home};
 
 /// The size of each staging buffer.
 pub const STAGING_BYTES: usize = 8 << 20;
+
+/// Threads share the filling of a staging buffer in pieces of this size, two or more each.
+const THREAD_BYTES: usize = 256 << 10;
 
 /// Reading this much of the device's memory through its mapping is still faster than a submission.
 const SHORT_READ_BYTES: usize = 1024;
@@ -135,10 +139,12 @@ impl Queue {
         check_range(staging, 0, bytes.len())?;
         commands.record(|recorder| consume(recorder, staging))?;
         // SAFETY: the bytes fit, and recording waited for the staging buffer's last use.
-        unsafe {
-            mapping.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
-            commands.submit()
-        }
+        let staged = unsafe { slice::from_raw_parts_mut(mapping.as_ptr(), bytes.len()) };
+        // One thread would load a model so slowly that the driver lowers the idle device's clock.
+        let pieces = staged.par_chunks_mut(THREAD_BYTES).zip(bytes.par_chunks(THREAD_BYTES));
+        pieces.with_min_len(2).for_each(|(to, from)| to.copy_from_slice(from));
+        // SAFETY: the caller's promise.
+        unsafe { commands.submit() }
     }
 
     pub fn write(&mut self, buffer: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
