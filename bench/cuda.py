@@ -102,13 +102,14 @@ class Machine:
         return True
 
     def start(self) -> bool:
-        """The whole process, for a prompt of 32 tokens and one more."""
+        """The whole process, for a prompt of 32 tokens and one more, from empty caches on. The second
+        start ends the self-test, if the first had no time to."""
         words = ["bench", "-m", self.args.models[0], "-p", 32, "-n", 1, "-r", 1, "--device=cuda"]
         with tempfile.TemporaryDirectory() as cache:
-            for name in "cold", "warm":
+            for name in "first", "second", "third":
                 began = time.perf_counter()
                 self._run(*words, cache=cache).check_returncode()
-                print(f"first token with {name} caches: {time.perf_counter() - began:.1f} s")
+                print(f"first token of the {name} start: {time.perf_counter() - began:.1f} s")
         return True
 
     def budget(self) -> bool:
