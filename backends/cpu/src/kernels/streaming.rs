@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::tiles::steps;
+use super::tiles::{TASK_VALUES, Tiles, steps};
 use crate::scratch::Line;
 use crate::simd::{Simd, addresses, prefetch_range};
 use crate::view::View;
@@ -17,11 +17,27 @@ const BURST: usize = 512;
 /// How far ahead of a burst its inputs are asked for, in bytes.
 const AHEAD: usize = 4096;
 
+/// How many times the usual size a task may grow, and how many tasks must be left if it does.
+const MOST_GROWTH: usize = 16;
+const FEWEST_TASKS: usize = 256;
+
 /// Whether to stream this result. Arm's cores notice such writes by themselves.
 pub fn suits(out: &View) -> bool {
     cfg!(target_arch = "x86_64")
         && out.bytes() >= LARGE
         && out.dtype.row_bytes(out.row_len()) >= AHEAD
+}
+
+/// Tiles for views of one shape, the last of which is the result. Long streamed rows are cut into
+/// fewer pieces, because each piece ends with a fence that waits for memory.
+pub fn tiles(views: &[View]) -> Tiles {
+    let out = &views[views.len() - 1];
+    let (rows, len) = (out.rows(), out.row_len());
+    if !suits(out) || len <= TASK_VALUES || views.iter().any(View::is_transposed) {
+        return Tiles::over(views);
+    }
+    let growth = (rows * len / TASK_VALUES / FEWEST_TASKS).clamp(1, MOST_GROWTH);
+    Tiles::shaped(rows, len, (1, growth * TASK_VALUES))
 }
 
 /// Cuts a result into bursts that, but for the first, start on a cache line.

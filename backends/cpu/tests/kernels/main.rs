@@ -5,3 +5,4 @@ mod attention;
 mod harness;
 mod products;
 mod replay;
+mod streaming;

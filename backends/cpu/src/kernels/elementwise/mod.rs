@@ -71,7 +71,7 @@ fn admit<const N: usize>(function: impl Function<N>) -> Result<(), Refusal> {
 pub fn unary(f: Unary, x: &Tensor, out: &Tensor, program: &mut Program) -> Result<(), Refusal> {
     admit(f)?;
     let views = View::coalesce([program.view(x), program.view(out)]);
-    let (tiles, [x, out]) = (Tiles::over(&views), views);
+    let (tiles, [x, out]) = (streaming::tiles(&views), views);
     program.push(Elementwise { function: f, inputs: [x], out, tiles });
     Ok(())
 }
@@ -86,7 +86,7 @@ pub fn binary(
     admit(f)?;
     let [a, b] = inputs.map(|input| program.view(input).broadcast(&out.shape));
     let views = View::coalesce([a, b, program.view(out)]);
-    let (tiles, [a, b, out]) = (Tiles::over(&views), views);
+    let (tiles, [a, b, out]) = (streaming::tiles(&views), views);
     program.push(Elementwise { function: f, inputs: [a, b], out, tiles });
     Ok(())
 }
