@@ -33,7 +33,7 @@ LOSS_LIMITS = {8: 0.01, 0: 0.03}
 def widen(folder: Path, into: Path) -> Path:
     """A copy of the model with f32 weights."""
     copy, tensors = shutil.copytree(folder, into / folder.name), {}
-    for name, tensor in deserialize((folder / "model.safetensors").read_bytes()):
+    for name, tensor in deserialize((folder / "model.safetensors").read_bytes()):  # type: ignore[no-untyped-call]
         assert tensor["dtype"] == "BF16", name
         bits = np.frombuffer(tensor["data"], np.uint16).astype(np.uint32) << 16
         tensors[name] = bits.view(np.float32).reshape(tensor["shape"])
