@@ -53,6 +53,12 @@ impl Simd for Avx512 {
         unsafe { _mm512_stream_ps(line.0.as_mut_ptr(), self.load_words(bytes).as_floats().0) }
     }
 
+    /// Ice Lake gains a sixth. Zen 4 and Sapphire Rapids, which have BF16, keep to four streams.
+    #[inline(always)]
+    fn favours_eight_streams(self) -> bool {
+        !is_x86_feature_detected!("avx512bf16")
+    }
+
     intrinsics! {
         fn splat(self, value: f32) -> F { F(_mm512_set1_ps(value)) }
         fn splat_int(self, value: i32) -> I { I(_mm512_set1_epi32(value)) }

@@ -113,6 +113,13 @@ pub trait Simd: Copy + Send + Sync + 'static {
         *line = bytemuck::cast(*bytes);
     }
 
+    /// Whether one token's weights come faster as eight streams that are fetched only as far as the
+    /// second-level cache.
+    #[inline(always)]
+    fn favours_eight_streams(self) -> bool {
+        false
+    }
+
     /// Zero in every lane.
     #[inline(always)]
     fn zero(self) -> Self::F {

@@ -35,6 +35,23 @@ fn every_dtype_streamed_and_tiled() {
     }
 }
 
+/// Each count cuts the tokens into other passes. The depth leaves part of a chunk and of a step.
+#[test]
+fn floats_are_right_for_every_small_batch() {
+    let (m, k) = (35, 1027);
+    for dtype in [DType::F32, DType::F16, DType::BF16] {
+        for n in 1..=17 {
+            let mut graph = Graph::default();
+            let (w, weights) = graph.noise(Role::Constant, dtype, &[m, k]);
+            // These are exact in bf16 too.
+            let values: Vec<_> = (0..n * k).map(|i| (i * i % 251) as f32 - 125.0).collect();
+            let x = graph.floats(&[n, k], &values);
+            let out = graph.node("mul_mat", &[Some(&w), Some(&x)], Attrs::new(), Role::Output);
+            graph.check(&format!("{dtype}, {n}"), &out, &product(&weights, &values, k), EXACT);
+        }
+    }
+}
+
 #[test]
 fn the_largest_codes_do_not_overflow() {
     for (dtype, code, largest) in
@@ -64,15 +81,15 @@ fn a_block_format_gives_a_token_the_same_bits_in_any_batch() {
         let mut graph = Graph::default();
         let (w, _) = graph.noise(Role::Constant, dtype, &[m, k]);
         let (_, values) = graph.noise(Role::Input, DType::F32, &[19, k]);
-        let outs = [1, 4, 8, 19].map(|n| {
+        let outs = [1, 2, 4, 8, 19].map(|n| {
             let x = graph.floats(&[n, k], &values[..n * k]);
             graph.node("mul_mat", &[Some(&w), Some(&x)], Attrs::new(), Role::Output)
         });
         for &level in LEVELS {
             let mut compiled = graph.compile(Setup { level, ..OPTIMISED });
             compiled.run().unwrap();
-            let all = compiled.read(&outs[3]);
-            for out in &outs[..3] {
+            let all = compiled.read(&outs[4]);
+            for out in &outs[..4] {
                 assert!(all.starts_with(&compiled.read(out)), "{dtype} {:?} at {level}", out.shape);
             }
         }

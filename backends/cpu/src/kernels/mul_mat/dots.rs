@@ -57,6 +57,10 @@ pub fn accumulate<S: Simd, G: Group<S>, const P: usize, const N: usize>(
     half: usize,
     sums: &mut [[S::F; P]; N],
 ) {
+    // Decoders of minimums may branch. If that came after the steps, the compiler would move their
+    // products past it and leave the operands on the stack. Narrow levels lack the registers.
+    let is_early = S::WIDE && P == 1 && N > 1 && G::ROUNDING.has_minimum;
+    let early = if is_early { Some(factors_of(s, groups)) } else { None };
     let mut dots = [[s.splat_int(0); P]; N];
     for token in 0..N {
         dots[token] = [s.splat_int(xs[token][block].start(G::ROUNDING, half)); P];
@@ -74,10 +78,7 @@ pub fn accumulate<S: Simd, G: Group<S>, const P: usize, const N: usize>(
             }
         }
     });
-    let mut factors = [[s.zero(); 2]; P];
-    for panel in 0..P {
-        factors[panel] = [groups[panel].scale(), groups[panel].minimum()];
-    }
+    let factors = if let Some(factors) = early { factors } else { factors_of(s, groups) };
     for token in 0..N {
         for panel in 0..P {
             let dot = if G::FULL { dots[token][panel] } else { dots[token][panel].join_halves() };
@@ -85,6 +86,16 @@ pub fn accumulate<S: Simd, G: Group<S>, const P: usize, const N: usize>(
             *sum = scaled(s, G::ROUNDING, dot, factors[panel], x, half, *sum);
         }
     }
+}
+
+/// Each group's scale and minimum.
+#[inline(always)]
+fn factors_of<S: Simd, G: Group<S>, const P: usize>(s: S, groups: [G; P]) -> [[S::F; 2]; P] {
+    let mut factors = [[s.zero(); 2]; P];
+    for (factors, group) in factors.iter_mut().zip(groups) {
+        *factors = [group.scale(), group.minimum()];
+    }
+    factors
 }
 
 /// `sum`, plus what a group's integer sums stand for.

@@ -24,8 +24,10 @@ use crate::view::{MAX_BLOCK, View};
 const CHUNK: usize = 2 * MAX_BLOCK;
 const _: () = assert!((PANELS + 1) * CHUNK <= CHUNK_LINES);
 
-/// Up to this many tokens each take their own pass over a panel.
-pub const STREAMED_TOKENS: usize = 3;
+/// The most tokens in one pass over a packed panel: as many as leave their sums in registers.
+pub const fn pass_tokens<S: Simd>() -> usize {
+    if S::WIDE { 8 } else { 4 }
+}
 
 /// Where the weights are.
 pub enum Source {
@@ -58,8 +60,12 @@ macro_rules! with_element {
 
 impl<S: Simd> Weights for Float<S> {
     fn tiling(&self) -> Tiling {
-        let streams = matches!(self.source, Source::Packed(..) | Source::Rows(_));
-        let streamed = if streams { STREAMED_TOKENS } else { 0 };
+        let streamed = match self.source {
+            Source::Packed(..) => 2 * pass_tokens::<S>(),
+            // Each token takes a pass of its own.
+            Source::Rows(_) => 3,
+            _ => 0,
+        };
         Tiling { encoding: Encoding::Floats, chunk: CHUNK, tokens: TILE, streamed }
     }
 
@@ -69,16 +75,18 @@ impl<S: Simd> Weights for Float<S> {
 
     fn stream(&self, strip: &Strip, xs: &[&[f32]], sums: &mut [Sums], scratch: &mut [Line]) {
         for panel in 0..strip.panels() {
-            for (x, sums) in xs.iter().zip(&mut *sums) {
-                sums[panel] = match &self.source {
-                    Source::Packed(panels, dtype) => {
-                        with_element!(dtype, stream_packed(self.s, panels.get(strip, panel), x))
+            match &self.source {
+                Source::Packed(panels, dtype) => {
+                    let weights = (panel, panels.get(strip, panel));
+                    with_element!(dtype, stream_packed(self.s, weights, xs, sums));
+                }
+                Source::Rows(view) => {
+                    for (x, sums) in xs.iter().zip(&mut *sums) {
+                        let rows = strip.flat_rows(view, panel);
+                        sums[panel] = stream_rows(self.s, view, rows, x, scratch);
                     }
-                    Source::Rows(view) => {
-                        stream_rows(self.s, view, strip.flat_rows(view, panel), x, scratch)
-                    }
-                    _ => unreachable!("the tiling says that it does not stream"),
-                };
+                }
+                _ => unreachable!("the tiling says that it does not stream"),
             }
         }
     }
@@ -172,32 +180,76 @@ fn vectors<E: Element>(panel: &[u8]) -> &[[E; LANES]] {
     cast_slice(panel)
 }
 
-fn stream_packed<S: Simd, E: Element>(s: S, panel: &[u8], x: &[f32]) -> [f32; LANES] {
-    /// Independent sums, to hide the latency of each addition.
-    const CHAINS: usize = 4;
+fn stream_packed<S: Simd, E: Element>(
+    s: S,
+    panel: (usize, &[u8]),
+    xs: &[&[f32]],
+    sums: &mut [Sums],
+) {
+    let most = pass_tokens::<S>();
+    for (xs, sums) in xs.chunks(most).zip(sums.chunks_mut(most)) {
+        match xs.len() {
+            1 if const { S::WIDE } && s.favours_eight_streams() => {
+                stream_pass::<S, E, 1, 4, true>(s, panel, xs, sums);
+            }
+            1 => stream_pass::<S, E, 1, 4, false>(s, panel, xs, sums),
+            5.. if const { S::WIDE } => stream_pass::<S, E, 8, 1, false>(s, panel, xs, sums),
+            _ => stream_pass::<S, E, 4, 1, false>(s, panel, xs, sums),
+        }
+    }
+}
+
+/// Multiplies a panel by up to `N` tokens, into that panel of their sums. Each token has `CHAINS`
+/// independent sums, to hide the latency of an addition. `EIGHT` is for [`prefetch_after`].
+#[allow(clippy::needless_range_loop)]
+fn stream_pass<S: Simd, E: Element, const N: usize, const CHAINS: usize, const EIGHT: bool>(
+    s: S,
+    (panel, weights): (usize, &[u8]),
+    xs: &[&[f32]],
+    out: &mut [Sums],
+) {
+    /// Values along k between two prefetches.
+    const STEP: usize = 4;
+    let xs: [_; N] = std::array::from_fn(|token| xs[token.min(xs.len() - 1)]);
     s.vectorize(
         #[inline(always)]
         || {
-            let mut total = s.zero();
-            for (weights, x) in vectors::<E>(panel).chunks(CHUNK).zip(x.chunks(CHUNK)) {
-                let ((weights, last_weights), (x, last_x)) =
-                    (weights.as_chunks::<CHAINS>(), x.as_chunks::<CHAINS>());
-                let mut sums = [s.zero(); CHAINS];
-                for (weights, x) in weights.iter().zip(x) {
-                    prefetch_after(cast_slice(weights));
-                    for chain in 0..CHAINS {
-                        sums[chain] =
-                            E::load(s, &weights[chain]).mul_add(s.splat(x[chain]), sums[chain]);
+            let mut totals = [s.zero(); N];
+            for (chunk, weights) in vectors::<E>(weights).chunks(CHUNK).enumerate() {
+                let (mut parts, mut sums) = (xs, [[s.zero(); CHAINS]; N]);
+                for part in &mut parts {
+                    *part = &part[chunk * CHUNK..][..weights.len()];
+                }
+                let (steps, last) = weights.as_chunks::<STEP>();
+                for (index, step) in steps.iter().enumerate() {
+                    prefetch_after::<EIGHT>(cast_slice(step));
+                    for k in 0..STEP {
+                        let weights = E::load(s, &step[k]);
+                        for token in 0..N {
+                            let x = s.splat(parts[token].as_chunks::<STEP>().0[index][k]);
+                            sums[token][k % CHAINS] = weights.mul_add(x, sums[token][k % CHAINS]);
+                        }
                     }
                 }
-                for (weights, &x) in last_weights.iter().zip(last_x) {
-                    sums[0] = E::load(s, weights).mul_add(s.splat(x), sums[0]);
+                for (k, weights) in (STEP * steps.len()..).zip(last) {
+                    for token in 0..N {
+                        let x = s.splat(parts[token][k]);
+                        sums[token][0] = E::load(s, weights).mul_add(x, sums[token][0]);
+                    }
                 }
-                total = total + ((sums[0] + sums[1]) + (sums[2] + sums[3]));
+                for token in 0..N {
+                    let mut sum = sums[token][0];
+                    for chain in 1..CHAINS {
+                        sum = sum + sums[token][chain];
+                    }
+                    totals[token] = totals[token] + sum;
+                }
             }
-            total.to_array()
+            for (total, out) in totals.iter().zip(out) {
+                out[panel] = total.to_array();
+            }
         },
-    )
+    );
 }
 
 /// Plain rows need no transposing for one token: here a lane is a place along k.

@@ -148,19 +148,35 @@ impl<S: Simd, F: Format> Integer<S, F> {
         }
     }
 
+    /// The kernel for the next of this many tokens, and the most that it takes.
+    #[inline(always)]
+    fn kernel_for(&self, tokens: usize) -> (usize, StreamPanel<S>) {
+        match tokens {
+            5.. if const { S::WIDE } => (8, Self::stream_panel::<8, false>),
+            3.. if const { !S::IS_PORTABLE } => (4, Self::stream_panel::<4, false>),
+            2 if const { S::WIDE } => (2, Self::stream_panel::<2, false>),
+            _ if const { S::WIDE } && self.s.favours_eight_streams() => {
+                (1, Self::stream_panel::<1, true>)
+            }
+            _ => (1, Self::stream_panel::<1, false>),
+        }
+    }
+
     /// Adds the products of one group of a block, with the tokens' values for that block.
     #[inline(always)]
-    fn stream_group<const N: usize>(
+    fn stream_group<const N: usize, const EIGHT: bool>(
         block: Block<S>,
         group: usize,
         xs: &[&[Quantized]; N],
         sums: &mut [[S::F; 1]; N],
     ) {
         // Unrolled, the groups take whole steps of prefetching; in a loop, equal shares.
+        // A short step branches, so it goes to the first group, before any product.
         let (len, halves) = (LANES * Self::BLOCK_BYTES, 8 / F::STEPS);
         let steps = len.div_ceil(PREFETCH_STEP);
-        let start = |group: usize| (group * steps / Self::GROUPS * PREFETCH_STEP).min(len);
-        prefetch_after(match N {
+        let steps_left = |group: usize| (Self::GROUPS - group) * steps / Self::GROUPS;
+        let start = |group: usize| len.saturating_sub(steps_left(group) * PREFETCH_STEP);
+        prefetch_after::<EIGHT>(match N {
             1 => &block.bytes[start(group)..start(group + 1)],
             _ => &block.bytes[group * (len / Self::GROUPS)..][..len / Self::GROUPS],
         });
@@ -168,8 +184,9 @@ impl<S: Simd, F: Format> Integer<S, F> {
         accumulate(block.s, [Packed::<S, F>::new(block, group)], xs, group % halves, sums);
     }
 
-    /// Adds some blocks of a panel, times up to `N` tokens, to that panel of their sums.
-    fn stream_panel<const N: usize>(
+    /// Adds some blocks of a panel, times up to `N` tokens, to that panel of their sums. `EIGHT`
+    /// is for [`prefetch_after`].
+    fn stream_panel<const N: usize, const EIGHT: bool>(
         s: S,
         (panel, blocks): (usize, &[u8]),
         xs: &[&[f32]],
@@ -190,11 +207,11 @@ impl<S: Simd, F: Format> Integer<S, F> {
                     // Several tokens hide the cost of a decoder whose offsets are not constants.
                     if const { N == 1 } {
                         unrolled!(|group| Self::GROUPS, {
-                            Self::stream_group(block, group, &parts, &mut sums);
+                            Self::stream_group::<N, EIGHT>(block, group, &parts, &mut sums);
                         });
                     } else {
                         for group in 0..Self::GROUPS {
-                            Self::stream_group(block, group, &parts, &mut sums);
+                            Self::stream_group::<N, EIGHT>(block, group, &parts, &mut sums);
                         }
                     }
                 }
@@ -230,14 +247,7 @@ impl<S: Simd, F: Format> Weights for Integer<S, F> {
                 let words = encoding.words(ks.start)..encoding.words(ks.end);
                 let (blocks, mut token) = ((panel, self.panel(strip, panel, ks, scratch)), 0);
                 while token < xs.len() {
-                    let left = xs.len() - token;
-                    let (most, kernel): (_, StreamPanel<S>) = if const { S::WIDE } && left > 4 {
-                        (8, Self::stream_panel::<8>)
-                    } else if const { !S::IS_PORTABLE } && left > 2 {
-                        (4, Self::stream_panel::<4>)
-                    } else {
-                        (1, Self::stream_panel::<1>)
-                    };
+                    let (most, kernel) = self.kernel_for(xs.len() - token);
                     let (tokens, mut parts) = (token..xs.len().min(token + most), [&[][..]; 8]);
                     for (part, x) in parts.iter_mut().zip(&xs[tokens.clone()]) {
                         *part = &x[words.clone()];

@@ -193,7 +193,8 @@ impl Matrix<'_> {
         }
         #[cfg(target_arch = "x86_64")]
         if let crate::simd::Level::Avx512 { s, bf16: Some(bf16), amx } = level
-            && (w.dtype == DType::BF16 && !self.precise && tokens > float::STREAMED_TOKENS)
+            && (w.dtype == DType::BF16 && !self.precise)
+            && tokens > float::pass_tokens::<crate::simd::Avx512>()
             && let Some(panels) = panels
         {
             return Ok(Box::new(pairs::Pairs { s, bf16, amx, panels }));

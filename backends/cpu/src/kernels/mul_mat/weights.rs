@@ -151,7 +151,7 @@ impl Panels {
     }
 }
 
-/// The bytes for which [`prefetch_after`] asks for a line of each stream.
+/// The bytes for which [`prefetch_after`] asks for four lines.
 pub const PREFETCH_STEP: usize = 4 * size_of::<Line>();
 
 /// Asks for the weights that follow `bytes`: from memory well ahead, and again just before their
@@ -159,18 +159,26 @@ pub const PREFETCH_STEP: usize = 4 * size_of::<Line>();
 ///
 /// Memory serves four streams a fifth faster than one. So the first request goes through each
 /// aligned window as four quarters at once, early enough for the first quarter's end.
+///
+/// With `EIGHT`, steps take turns on the even and the odd eighths, and there is no second request;
+/// see [`Simd::favours_eight_streams`].
 #[inline(always)]
-pub fn prefetch_after(bytes: &[u8]) {
+pub fn prefetch_after<const EIGHT: bool>(bytes: &[u8]) {
     const WINDOW: usize = 64 << 10;
-    const QUARTER: usize = WINDOW / 4;
+    let streams = if EIGHT { 8 } else { 4 };
+    let stream_len = WINDOW / streams;
     for step in bytes.chunks(PREFETCH_STEP) {
         let end = step.as_ptr_range().end.addr();
         // Short pieces share a request, which the one that crosses into a new step makes.
         if end % PREFETCH_STEP < step.len() {
-            let far = end + 3 * QUARTER + 2048;
-            prefetch_four::<QUARTER>(far / WINDOW * WINDOW + far % WINDOW / 4);
+            let far = end + WINDOW - stream_len + 2048;
+            let turn = far / PREFETCH_STEP % (streams / 4);
+            let first = far / WINDOW * WINDOW + turn * stream_len + far % WINDOW / streams;
+            prefetch_four::<{ WINDOW / 4 }>(first);
         }
-        prefetch_near::<512>(step);
+        if !EIGHT {
+            prefetch_near::<512>(step);
+        }
     }
 }
 
