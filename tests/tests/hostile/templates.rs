@@ -131,3 +131,33 @@ fn a_long_conversation_has_room_for_a_template_that_looks_back() {
     let messages = vec![Message::new("user", "x".repeat(1000)); 1000];
     assert_eq!(render(template, &messages).unwrap(), "1000000");
 }
+
+#[test]
+fn slices_and_counts_are_pythons() {
+    for (expression, expected) in [
+        ("messages[1:][::-1]", "[]"),
+        ("''[::-1] ~ 'é'[::-1]", "é"),
+        ("'abcde'[3:0:-1]", "dcb"),
+        ("'abcde'[1:3:-1] ~ 'abcde'[-9::-1] ~ 'abcde'[9:]", ""),
+        ("'abcde'[9:-9:-2]", "eca"),
+        ("'abcde'[-4:-1:2] ~ 'abcde'[:-9] ~ 'abcde'[::-9223372036854775807]", "bde"),
+        ("range(5)[1:][:2] + [7, 8][-1:] + missing[1:]", "[1, 2, 8]"),
+        ("['aéc'.count(''), 'aaaaa'.count('aa'), [1, 1].count(1)]", "[4, 2, 2]"),
+    ] {
+        assert_eq!(hello(&format!("<{{{{ {expression} }}}}>")).unwrap(), format!("<{expected}>"));
+    }
+    assert_refused(hello("{{ 'a'[::0] }}"), "cannot step by 0");
+    assert_refused(hello("{{ 7[1:] }}"), "cannot be sliced");
+}
+
+#[test]
+fn a_template_that_trips_the_engine_is_an_error() {
+    for template in [
+        "{% for i in [1] %}{{ loop.cycle() }}{% endfor %}",
+        "{{ 5 is divisibleby(0) }}",
+        "{{ '%.99999f' | format(1.0) }}",
+        "{% for i in [1] %}{% with %}{% break %}{% endwith %}{% endfor %}",
+    ] {
+        assert_refused(hello(template), "chat template failed");
+    }
+}

@@ -296,6 +296,15 @@ fn a_folder_gives_its_template_and_end_tokens_as_people_save_them() {
 }
 
 #[test]
+fn a_scale_of_attention_that_would_give_nan_is_refused() {
+    let (folder, config, _) = saved_folder();
+    let gemma = "\"gemma3_text\", \"query_pre_attn_scalar\": 0";
+    fs::write(&config, fs::read_to_string(&config).unwrap().replacen("\"llama\"", gemma, 1))
+        .unwrap();
+    refused(folder.path(), &["config.json", "query_pre_attn_scalar is 0"]);
+}
+
+#[test]
 fn a_bad_folder_says_why() {
     let (folder, config, weights) = saved_folder();
     refused(folder.path(), &["no tokenizer.json"]);

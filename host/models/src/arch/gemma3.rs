@@ -49,8 +49,11 @@ fn configure(keys: &Keys, config: &mut Config) -> Result<()> {
 
     let usual =
         if config.layers == LAYERS_OF_27B { config.width / config.heads } else { config.head_size };
-    config.attention_scale =
-        keys.get("", &["query_pre_attn_scalar"])?.unwrap_or(usual as f32).powf(-0.5);
+    let scalar = keys.get("", &["query_pre_attn_scalar"])?.unwrap_or(usual as f32);
+    if scalar <= 0.0 {
+        return Err(keys.settings.error(format!("query_pre_attn_scalar is {scalar}, not above 0")));
+    }
+    config.attention_scale = scalar.powf(-0.5);
     let rope = if keys.is_compound("rope_parameters/sliding_attention") {
         let Config { head_size, trained_context, .. } = *config;
         Rope::read(keys, "sliding_attention", head_size, trained_context, config.rope.pairs)?

@@ -2,9 +2,11 @@
 //! and memory.
 
 mod meter;
+mod python;
 mod rewrite;
 
 use std::fmt::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use minijinja::value::{Kwargs, Value};
 use minijinja::{Environment, ErrorKind, context};
@@ -73,7 +75,10 @@ impl ChatTemplate {
         let variables = context! {
             messages, bos_token, eos_token, add_generation_prompt => prompted, tools => (), documents => (),
         };
-        match rewrite::render(jinja, &self.portable_source(), variables, meter) {
+        // minijinja panics on some faulty templates, such as one that asks for `divisibleby(0)`.
+        let render = || rewrite::render(jinja, &self.portable_source(), variables, meter);
+        let rendered = catch_unwind(AssertUnwindSafe(render));
+        match rendered.map_err(|_| failed(&"the template engine cannot run it"))? {
             Ok(text) if text.len() <= limit => Ok(text),
             Ok(_) => Err(failed(&format!("it writes more than {limit} bytes"))),
             Err(error) if error.kind() == ErrorKind::OutOfFuel => {
@@ -109,7 +114,7 @@ fn environment<'a>() -> Environment<'a> {
     jinja.remove_filter("zip");
     jinja.set_trim_blocks(true);
     jinja.set_lstrip_blocks(true);
-    jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    jinja.set_unknown_method_callback(python::method);
     jinja.add_function("raise_exception", move |message: String| Err::<(), _>(invalid(message)));
     jinja.add_function("strftime_now", move |format: &str| {
         let mut text = String::new();

@@ -9,6 +9,7 @@ use minijinja::machinery::{get_compiled_template, make_string_output, tokenize};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 
 use super::meter::{Meter, SHALLOW};
+use super::python;
 
 /// The parser and the compiler recurse once for each operator of an expression, and each `elif`.
 const MAX_TAG_TOKENS: usize = 512;
@@ -17,6 +18,7 @@ const MAX_BRANCHES: usize = 256;
 /// Filters that no template can spell.
 const ADMIT: &str = "<admit>";
 const SETTLE: &str = "<settle>";
+const SLICE: &str = "<slice>";
 /// A filter that is looked up at each use.
 const UNCACHED: u8 = !0;
 /// A variable whose value is 1.
@@ -36,6 +38,7 @@ pub(super) fn render(
     jinja.add_filter(ADMIT, move |operands: Value, op: &str| {
         meter.admit(op, &Vec::from_iter(operands.try_iter()?)).map(|()| operands)
     });
+    jinja.add_filter(SLICE, python::slice);
     jinja.add_global(ONE, 1);
 
     let template = jinja.template_from_str(&source)?;
@@ -145,7 +148,10 @@ fn steps<'a>(instruction: &Instruction<'a>) -> Vec<Instruction<'a>> {
         UnpackLists(1),
     ];
     steps.extend(count.map(|_| DiscardTop));
-    steps.push(instruction.clone());
+    steps.push(match instruction {
+        Slice => ApplyFilter(SLICE, Some(4), UNCACHED),
+        _ => instruction.clone(),
+    });
     // A group is not lazy, and has attributes that a plain list would lack.
     let may_be_lazy = matches!(instruction, Add | Mul | Slice | ApplyFilter(..) | CallMethod(..));
     if may_be_lazy && op != "groupby" && !SHALLOW.contains(&op) {
