@@ -3,6 +3,7 @@
 //! Its Rust items are internal to opdock, and may change in any release.
 #![forbid(unsafe_code)]
 
+mod arguments;
 mod commands;
 mod global;
 mod graph_file;
@@ -13,12 +14,13 @@ mod output;
 mod placement;
 mod profile;
 mod reply;
+mod result_file;
 mod units;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 /// Runs tensor graphs and language models on backend plugins
 #[derive(Parser)]
@@ -33,7 +35,8 @@ struct Cli {
 /// Runs the process's command line. The status is 0 if it is done, 1 if it failed, and 2 if it is wrong.
 pub fn main() -> ExitCode {
     opdock::serve_if_asked(std::env::args_os());
-    let Cli { command, global } = Cli::parse();
+    let words = arguments::subcommand_first(&Cli::command(), std::env::args_os().collect());
+    let Cli { command, global } = Cli::parse_from(words);
     log::start(global.verbose);
     let is_closed_pipe = |error: &anyhow::Error| {
         error

@@ -20,10 +20,25 @@ pub fn even_unread(written: io::Result<()>) -> io::Result<()> {
 }
 
 /// Writes text as it comes, keeping its line breaks and tabs.
-pub fn stream(text: &str) -> io::Result<()> {
-    let mut out = io::stdout().lock();
-    out.write_all(escaped(text, "\n\r\t").as_bytes())?;
-    out.flush()
+pub struct Stream<W> {
+    out: W,
+    /// A carriage return is a line break only before a line feed. Alone, it would overwrite the line.
+    holds_return: bool,
+}
+
+impl<W: Write> Stream<W> {
+    pub fn new(out: W) -> Self {
+        Self { out, holds_return: false }
+    }
+
+    pub fn write(&mut self, piece: &str) -> io::Result<()> {
+        let text = format!("{}{piece}", if self.holds_return { "\r" } else { "" });
+        self.holds_return = text.ends_with('\r');
+        let lines = text.strip_suffix('\r').unwrap_or(&text).split("\r\n");
+        let lines = Vec::from_iter(lines.map(|line| escaped(line, "\n\t")));
+        self.out.write_all(lines.join("\r\n").as_bytes())?;
+        self.out.flush()
+    }
 }
 
 /// Writes the one JSON value of a command's results.
@@ -91,4 +106,18 @@ pub fn escaped(text: &str, kept: &str) -> String {
         }
     }
     safe
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stream_keeps_a_carriage_return_only_before_a_line_feed() {
+        let mut stream = Stream::new(Vec::new());
+        for piece in ["a\r\nb\r", "", "\nc\rd\r", "\r", "\te"] {
+            stream.write(piece).unwrap();
+        }
+        assert_eq!(stream.out, b"a\r\nb\r\nc\\rd\\r\\r\te");
+    }
 }

@@ -1,13 +1,13 @@
 //! Generates a reply: the sampling flags, the streaming, and the lines that report on it.
 
-use std::io::{self, Write};
+use std::io;
 use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use opdock_models::{Event, Generator, Rate, Reply, Sampling, Stop};
 
-use crate::output;
+use crate::output::{self, Stream};
 
 #[derive(clap::Args)]
 pub struct ReplyArgs {
@@ -62,17 +62,18 @@ pub fn generate(
     interrupted: &AtomicBool,
 ) -> Result<Reply> {
     let (mut is_reasoning, mut has_written) = (false, false);
+    let (mut answer, mut reasoning) = (Stream::new(io::stdout()), Stream::new(io::stderr()));
     let mut show = |event: Event| match event {
         Event::Reasoning(piece) if streams => {
             is_reasoning |= !piece.is_empty();
-            io::stderr().write_all(output::escaped(piece, "\n\r\t").as_bytes())
+            reasoning.write(piece)
         }
         Event::Text(piece) if streams && !piece.is_empty() => {
             if std::mem::take(&mut is_reasoning) {
                 output::note("");
             }
             has_written = true;
-            output::stream(piece)
+            answer.write(piece)
         }
         _ => Ok(()),
     };
@@ -87,7 +88,7 @@ pub fn generate(
     shown?;
     // Also before an error, which would otherwise go on the reply's line.
     if streams && (reply.is_ok() || has_written) {
-        output::stream("\n")?;
+        answer.write("\n")?;
     }
     Ok(reply?)
 }

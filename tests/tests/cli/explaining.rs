@@ -111,6 +111,39 @@ fn diff_names_the_first_wrong_node_and_saves_it_for_exec() {
         outputs["outputs"][0]["first_values"].clone()
     };
     assert_ne!(values("cpu"), values("mock"));
+
+    let mut unread = desk.with_mock(line, wrong.clone());
+    unread.command().stdout(std::io::pipe().unwrap().1);
+    assert_eq!(unread.run().status, 1);
+
+    fs::remove_file(desk.0.path().join("node.json")).unwrap();
+    let saving = desk.with_mock(&format!("{line} --save node.json"), wrong);
+    saving.fails_with(&["would replace node.safetensors"]);
+}
+
+#[test]
+fn no_result_is_written_over_weights() {
+    let desk = Desk::new();
+    desk.command("exec linear.json --device cpu -o w.safetensors").succeeds();
+    let contents = |name| fs::read(desk.0.path().join(name)).unwrap();
+    for name in ["model.gguf", "w.safetensors"] {
+        let before = contents(name);
+        for line in ["logits --tokens 1 -o", "plan --html", "run hi -n 1 --trace"] {
+            let command = desk.command(&format!("{line} {name} -m model.gguf --device cpu"));
+            command.fails_with(&[name, "holds a model's weights"]);
+        }
+        assert!(contents(name) == before);
+    }
+}
+
+#[test]
+fn flags_before_the_subcommand_add_to_those_after_it() {
+    let desk = Desk::new();
+    let limits = "--memory-limit cpu=1KiB exec linear.json --device cpu --memory-limit mock=1GiB";
+    desk.with_mock(limits, json!({})).fails_with(&["is missing"]);
+    desk.command("--isolate exec exec linear.json --isolate cpu").fails_with(&["\"exec\""]);
+    desk.command("-v --isolate=cpu exec linear.json --device cpu --isolate-timeout 99").succeeds();
+    assert_eq!(desk.command("--json plan linear.json --dot").run().status, 2);
 }
 
 #[test]

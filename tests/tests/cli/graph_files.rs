@@ -99,6 +99,11 @@ fn a_graph_runs_however_it_was_saved() {
 }
 
 #[test]
+fn an_output_cannot_take_the_name_that_safetensors_keeps() {
+    edited("\"y\"", "\"__metadata__\"").exec().fails_with(&["keeps the name \"__metadata__\""]);
+}
+
+#[test]
 fn infinity_may_be_written_as_python_writes_it() {
     for min in ["-Infinity", "\"-inf\""] {
         let graph = GRAPH.replace("leaky_relu", "clamp").replace("\"y\"", r#""\"NaN""#);

@@ -1,6 +1,5 @@
 //! `opdock logits`: writes the logits after each of some tokens, as a NumPy file.
 
-use std::fs::File;
 use std::io::{Seek, SeekFrom, Write};
 use std::path::PathBuf;
 
@@ -10,7 +9,7 @@ use serde_json::json;
 
 use crate::global::Global;
 use crate::model::{ModelArgs, holding};
-use crate::{output, placement};
+use crate::{output, placement, result_file};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -37,7 +36,7 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
 
     let shape @ [_, vocabulary] = [count, context.vocabulary()];
     let unwritable = || format!("cannot write {}", args.output.display());
-    let mut file = File::create(&args.output).with_context(unwritable)?;
+    let mut file = result_file::create(&args.output)?;
     let header = npy_header(shape);
     file.write_all(&header).with_context(unwritable)?;
     placement::load(&mut context, 0)?;

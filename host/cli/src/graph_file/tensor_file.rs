@@ -34,6 +34,7 @@ impl<'a> TensorFile<'a> {
 pub fn write(path: &Path, arrays: &[(&str, Array)]) -> Result<()> {
     let mut tensors = BTreeMap::new();
     for (name, array) in arrays {
+        ensure!(*name != "__metadata__", "safetensors keeps the name {name:?} for itself");
         let (dtype, shape) = stored_as(array);
         tensors.insert(name, TensorView::new(dtype, shape, array.as_bytes())?);
     }

@@ -13,7 +13,7 @@ use serde_json::Value as Json;
 
 use self::phase::Phase;
 use crate::global::Global;
-use crate::output;
+use crate::{output, result_file};
 
 #[derive(clap::Args)]
 pub struct ProfileArgs {
@@ -54,11 +54,7 @@ impl ProfileArgs {
         };
         let registry = global.registry()?;
         let workspace = registry.workspace(&policy)?;
-        let create = |path: &PathBuf| {
-            let file =
-                File::create(path).with_context(|| format!("cannot write {}", path.display()));
-            file.map(|file| (file, path.clone()))
-        };
+        let create = |path: &PathBuf| result_file::create(path).map(|file| (file, path.clone()));
         let trace = self.trace.as_ref().map(create).transpose()?;
         Ok(Profiler {
             registry,

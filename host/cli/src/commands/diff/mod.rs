@@ -5,11 +5,13 @@
 mod piece;
 mod walk;
 
+use std::borrow::Cow;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use opdock::Difference;
-use opdock::Registry;
+use opdock::{Device, Registry};
 use serde_json::{Value as Json, json};
 
 use self::walk::{Finding, Sides, Step, Walked};
@@ -65,28 +67,18 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
     let saved = finding.zip(args.save.as_deref());
     let saved = saved.map(|(finding, path)| finding.piece.save(path).map(|inputs| (path, inputs)));
     let saved = saved.transpose()?;
-    if global.json {
+    output::even_unread(if global.json {
         output::json(&json!({
             "device": suspect.id(),
             "against": reference.id(),
             "steps": Vec::from_iter(steps.iter().map(step_json)),
             "first": finding.map(finding_json),
             "saved": saved.map(|(graph, inputs)| json!({ "graph": graph.to_string_lossy(), "inputs": inputs.to_string_lossy() })),
-        }))?;
+        }))
     } else {
-        steps.iter().try_for_each(|(title, walked)| show(title, walked))?;
-        if let Some((graph, inputs)) = saved {
-            let quoted = |path: &Path| {
-                Ok::<_, anyhow::Error>(shlex::try_quote(&path.to_string_lossy())?.into_owned())
-            };
-            output::line("saved; run it with:")?;
-            output::line(format_args!(
-                "  opdock exec {} --inputs {} --device {suspect}",
-                quoted(graph)?,
-                quoted(&inputs)?
-            ))?;
-        }
-    }
+        let shown = steps.iter().try_for_each(|(title, walked)| show(title, walked));
+        shown.and(saved.map_or(Ok(()), |(graph, inputs)| show_saved(graph, &inputs, suspect)))
+    })?;
     if let Some(finding) = finding {
         bail!("{suspect} disagrees with {reference} at {}", finding.piece);
     }
@@ -144,7 +136,16 @@ fn model(args: &Args, sides: &Sides) -> Result<Vec<(String, Walked)>> {
     Ok(steps)
 }
 
-fn show(title: &str, walked: &Walked) -> Result<()> {
+fn show_saved(graph: &Path, inputs: &Path, suspect: &Device) -> io::Result<()> {
+    let quoted = |path: &Path| {
+        shlex::try_quote(&path.to_string_lossy()).map(Cow::into_owned).map_err(io::Error::other)
+    };
+    let (graph, inputs) = (quoted(graph)?, quoted(inputs)?);
+    output::line("saved; run it with:")?;
+    output::line(format_args!("  opdock exec {graph} --inputs {inputs} --device {suspect}"))
+}
+
+fn show(title: &str, walked: &Walked) -> io::Result<()> {
     let Walked { compared, refused, largest, whole, finding } = walked;
     output::line(format_args!("{title}: {} agree", count(*compared, "node", "nodes")))?;
     if let Some((name, error)) = largest {

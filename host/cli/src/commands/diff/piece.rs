@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use opdock::{Array, Data, Graph, GraphNode, Origin, State, TensorType, Value, Workspace};
 
 use crate::graph_file::tensor_file;
+use crate::result_file;
 
 #[derive(Default)]
 pub struct Piece {
@@ -115,6 +116,12 @@ impl Piece {
     pub fn save(&self, path: &Path) -> Result<PathBuf> {
         let inputs_path = path.with_extension("safetensors");
         ensure!(inputs_path != path, "--save names the graph file, such as node.json");
+        // Only an earlier save is replaced: `model.json` must not cost the user `model.safetensors`.
+        ensure!(
+            path.exists() || !inputs_path.exists(),
+            "the node's inputs would replace {}; give --save another name",
+            inputs_path.display()
+        );
         let mut arrays = Vec::new();
         for value in self.graph.values() {
             let bytes = match self.graph.origin(value)? {
@@ -134,8 +141,7 @@ impl Piece {
             }
         }
         let outputs = Vec::from_iter(self.outputs.iter().map(|(_, ours)| *ours));
-        std::fs::write(path, opdock::file::write(&self.graph, &outputs)?)
-            .with_context(|| format!("cannot write {}", path.display()))?;
+        result_file::write(path, &opdock::file::write(&self.graph, &outputs)?)?;
         tensor_file::write(&inputs_path, &arrays)?;
         Ok(inputs_path)
     }

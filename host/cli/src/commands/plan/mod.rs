@@ -10,7 +10,7 @@ pub mod text;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use opdock::{Graph, Plan, Registry, Workspace};
 use opdock_models::ContextOptions;
 
@@ -18,7 +18,7 @@ use self::account::Account;
 use crate::global::Global;
 use crate::graph_file::Loaded;
 use crate::model::ModelArgs;
-use crate::output;
+use crate::{output, result_file};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -49,8 +49,7 @@ pub fn run(args: &Args, global: &Global) -> Result<()> {
     };
     let account = planned.account();
     if let Some(path) = &args.html {
-        let failure = || format!("cannot write {}", path.display());
-        std::fs::write(path, html::page(&account)?).with_context(failure)?;
+        result_file::write(path, &html::page(&account)?)?;
     }
     match &args.html {
         _ if global.json => Ok(output::json(&json::of(&account))?),
