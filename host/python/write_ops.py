@@ -61,8 +61,8 @@ def listing(start: str, items: list[str], end: str) -> str:
 
 def method(op: opdock.Op) -> str:
     """Required attributes may be given by position, unless an optional input comes before them."""
-    inputs = [f"{x.name}: Value" + ("" if x.required else " | None = None") for x in op.inputs]
-    by_position = [a for a in op.attrs if a.required and all(x.required for x in op.inputs)]
+    inputs = [f"{x.name}: Value" + (" | None = None" if x.optional else "") for x in op.inputs]
+    by_position = [a for a in op.attrs if a.required and not any(x.optional for x in op.inputs)]
     by_keyword = [attr for attr in op.attrs if attr not in by_position]
     parameters = ["self", *inputs, *map(parameter, by_position), "*", *map(parameter, by_keyword)]
     lines = textwrap.wrap(f'"""{op.meaning}', 89)

@@ -130,7 +130,7 @@ fn describe_op<'py>(py: Python<'py>, op: &Schema) -> PyResult<Bound<'py, PyAny>>
         let default = (attr.default)().map(|default| attr_object(py, default)).transpose()?;
         record(py, "OpAttr", (attr.name, kind, attr.required, default, choices))
     };
-    let inputs = op.inputs.iter().map(|input| record(py, "OpInput", (input.name, !input.optional)));
+    let inputs = op.inputs.iter().map(|input| record(py, "OpInput", (input.name, input.optional)));
     let inputs = inputs.collect::<PyResult<Vec<_>>>()?;
     let attrs = op.attrs.iter().map(attr).collect::<PyResult<Vec<_>>>()?;
     record(py, "Op", (op.name, op.meaning.trim(), inputs, attrs))

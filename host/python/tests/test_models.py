@@ -44,7 +44,7 @@ def test_every_form_of_a_prompt_gives_the_reference_reply(model: Model) -> None:
     assert model.encode(chat) == CASE["prompt_ids"]
     for prompt in [QUESTION, chat, CASE["prompt_ids"]]:
         reply = model.generate(prompt)
-        assert (reply.text, reply.tokens, reply.stop) == (ANSWER, CASE["greedy_ids"], "end token")
+        assert (reply.text, reply.generated_ids, reply.stop) == (ANSWER, CASE["greedy_ids"], "end token")
     assert model.decode(CASE["greedy_ids"]) == ANSWER
 
 
@@ -55,7 +55,8 @@ def test_raw_text_is_continued(model: Model) -> None:
 
 def test_a_seed_repeats_its_draws(model: Model) -> None:
     def draw(seed: int) -> list[int]:
-        return model.generate("A", raw=True, max_tokens=5, temperature=2, top_k=0, seed=seed).tokens
+        reply = model.generate("A", raw=True, max_tokens=5, temperature=2, top_k=0, seed=seed)
+        return reply.generated_ids
 
     assert draw(1) == draw(1) != draw(2)
 
@@ -80,7 +81,7 @@ def test_a_cancelled_reply_is_kept_and_the_model_goes_on(model: Model) -> None:
             cancel.set()
 
     reply = model.generate(QUESTION, progress=watch, cancel=cancel)
-    assert (reply.tokens, reply.stop) == (CASE["greedy_ids"][:3], "interrupt")
+    assert (reply.generated_ids, reply.stop) == (CASE["greedy_ids"][:3], "interrupt")
     assert "prompt" in stages
     assert model.generate(QUESTION).text == ANSWER
 

@@ -20,7 +20,7 @@ class OpInput:
     """One input of an op."""
 
     name: str
-    required: bool
+    optional: bool
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class Reply:
     text: str
     reasoning: str
     """What it wrote on a channel for reasoning."""
-    tokens: list[int]
+    generated_ids: list[int]
     """The end token included."""
     stop: str
     """`end token`, `length limit`, `full context` or `interrupt`."""
@@ -132,5 +132,5 @@ class Step:
     lr: float
     tokens: int
     """Those of all shards, without padding."""
-    holdout: float | None
+    holdout_loss: float | None
     """The held-out loss after it, if that was evaluated."""
