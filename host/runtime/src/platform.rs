@@ -16,7 +16,7 @@ use std::time::Duration;
 use libloading::os::unix::{RTLD_LOCAL, RTLD_NOW};
 use memmap2::{Advice, Mmap, MmapRaw, UncheckedAdvice};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
-use rustix::process::{getegid, geteuid};
+use rustix::process::{Resource, getegid, geteuid, getrlimit};
 
 /// A shared library. It is never unloaded: drivers keep threads and exit handlers.
 pub struct Library(std::mem::ManuallyDrop<libloading::os::unix::Library>);
@@ -45,10 +45,20 @@ impl Library {
     }
 }
 
+/// A file of `len` zeros in memory. Past the limit on a file's size, the system would end the process.
+fn memory_file(name: &str, len: usize, flags: MemfdFlags) -> io::Result<File> {
+    if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| len as u64 > limit) {
+        let cause = format!("it needs a file of {len} bytes, and `ulimit -f` allows {limit}");
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, cause));
+    }
+    let file = File::from(memfd_create(name, MemfdFlags::CLOEXEC | flags)?);
+    file.set_len(len as u64).map(|()| file)
+}
+
 /// A path from which these bytes can be loaded until the process ends.
 #[cfg_attr(not(feature = "builtin"), allow(dead_code))]
 pub fn file_in_memory(name: &str, bytes: &[u8]) -> io::Result<PathBuf> {
-    let mut file = File::from(memfd_create(name, MemfdFlags::CLOEXEC)?);
+    let mut file = memory_file(name, bytes.len(), MemfdFlags::empty())?;
     file.write_all(bytes)?;
     // The descriptor stays open: the loader would take a reused path for this same library.
     Ok(format!("/proc/self/fd/{}", file.into_raw_fd()).into())
@@ -119,9 +129,7 @@ pub struct SharedMemory {
 impl SharedMemory {
     /// `len` zeros.
     pub fn new(len: usize) -> io::Result<Self> {
-        let file =
-            File::from(memfd_create("opdock", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
-        file.set_len(len as u64)?;
+        let file = memory_file("opdock", len, MemfdFlags::ALLOW_SEALING)?;
         // Or the other side could take the pages away, and make this one fault.
         fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
         Ok(Self { mapping: MmapRaw::map_raw(&file)?, file: Some(file) })

@@ -193,6 +193,27 @@ fn a_full_disk_is_one_line_and_spares_the_last_checkpoint() {
 }
 
 #[test]
+fn a_limit_on_the_size_of_files_is_an_error_for_those_in_memory() {
+    let desk = Desk::new();
+    let graph = fs::read_to_string(desk.path("graph.json")).unwrap();
+    fs::write(desk.path("large.json"), graph.replace("[8]", "[4000000]")).unwrap();
+    let limited = |line: &str| {
+        let mut shell = Opdock::at(Path::new("sh"), "-c")
+            .arg(format!("ulimit -f 2048 && exec \"$0\" {line} \"$@\""))
+            .arg(Opdock::program());
+        shell.command().current_dir(&desk.0);
+        shell.env("XDG_CACHE_HOME", desk.path("home"))
+    };
+    let cpu = |line| limited(line).flag("--plugin", plugin_path("opdock-cpu"));
+    cpu("exec large.json").succeeds();
+    for command in [limited("exec graph.json"), cpu("exec large.json --isolate cpu")] {
+        let outcome = command.run();
+        let last = outcome.stderr.lines().last().unwrap_or_default();
+        assert!(outcome.status == 1 && last.contains("ulimit -f"), "{outcome:?}");
+    }
+}
+
+#[test]
 fn no_command_minds_that_no_one_reads_its_output() {
     let desk = Desk::new();
     let model = "-m model.gguf";

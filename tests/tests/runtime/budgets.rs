@@ -49,6 +49,19 @@ fn two_plugins_on_one_card_share_its_memory() {
 }
 
 #[test]
+fn a_limit_on_a_card_holds_whichever_plugin_reaches_it() {
+    let (graph, _, y) = layers(&[phantom(&[1024, 1024])], 1);
+    let card = json!({"uuid": 1});
+    let registry = mocks(json!([card, card]));
+    let place = |policy: Policy| {
+        let plan = registry.workspace(&policy.with_preferred("mock:0")).unwrap().plan(&graph, [y]);
+        device_of(&plan.unwrap(), "layer0").to_owned()
+    };
+    assert_eq!(place(Policy::default()), "mock:0");
+    assert_ne!(place(Policy::default().with_memory_limit("mock:1", 1 << 20)), "mock:0");
+}
+
+#[test]
 fn a_driver_that_caps_a_buffer_at_2_gib_gets_no_larger_tensor() -> opdock::Result<()> {
     let (mut graph, _, y) =
         layers(&[phantom(&[16384, 16384]), phantom(&[16384, 16384]), phantom(&[16384, 16384])], 1);

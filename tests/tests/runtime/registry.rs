@@ -270,4 +270,21 @@ fn a_calibration_is_cached_until_something_that_it_depends_on_changes() {
         Measured
     );
     assert_eq!(device(json!({})).calibration().source, Plugin);
+
+    let full = json!({"is_uncalibrated": true, "really_has": 4096});
+    let sources = [(); 2].map(|()| device(full.clone()).calibration().source);
+    assert_eq!(sources, [Measured, Measured], "figures of a full device were kept");
+}
+
+#[test]
+fn a_compiler_that_starts_slowly_leaves_no_figure_unmeasured() {
+    let calibration = |mut spec: serde_json::Value| {
+        spec["is_uncalibrated"] = json!(true);
+        mocks(json!([spec])).device("mock").unwrap().calibration()
+    };
+    let unmeasured = calibration(json!({"really_has": 0}));
+    let cold = calibration(json!({"warm_up": 2.0}));
+    assert_ne!(cold.upload, unmeasured.upload);
+    assert_ne!(cold.bytes_per_second, unmeasured.bytes_per_second);
+    assert_ne!(cold.products[0].flops, cold.bytes_per_second);
 }

@@ -1,5 +1,6 @@
 //! Times small graphs on one device. The probes go in order of importance, each sized by a smaller
-//! one before it, and those that the deadline cuts off are estimated from the rest.
+//! one before it. The deadline cuts off only those that can be estimated from the rest, so that a
+//! compiler which is slow to start does not make its device look slow.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -10,8 +11,8 @@ use super::{Calibration, CalibrationSource, Link, ProductRate};
 use crate::registry::Buffer;
 use crate::{Array, Constant, DType, Device, Error, Graph, Result, TensorType, Value, Workspace};
 
-/// No probe starts that would end after this if it were as slow as the slowest so far. Most of a
-/// slow one's time goes to compiling its shaders.
+/// No optional probe starts that would end after this if it were as slow as the slowest so far. Most
+/// of a slow one's time goes to compiling its shaders.
 const DEADLINE: Duration = Duration::from_millis(1700);
 /// A probe is sized to take about this long, and is repeated for about twice that.
 const PROBE_SECONDS: f64 = 0.008;
@@ -26,7 +27,7 @@ const MANY_ROWS: usize = 256;
 /// Stands in for a time that is lost in the noise.
 const SHORTEST: f64 = 1e-8;
 
-/// The figures, and whether a call failed while they were taken.
+/// The figures, and whether a failure that may pass spoiled them.
 pub fn measure(device: &Device) -> (Calibration, bool) {
     // What a device keeps that runs none of the probes: it is used only where it must be.
     let slow = Link { latency_seconds: 1e-4, bytes_per_second: 1e9 };
@@ -76,11 +77,16 @@ struct Meter<'a> {
 
 impl Meter<'_> {
     fn attempt(&mut self, name: &str, probe: impl FnOnce(&mut Self) -> Result<()>) {
-        let outcome = self.check_deadline().and_then(|()| probe(self));
-        self.met_a_fault |= matches!(
-            outcome,
-            Err(Error::Plugin { kind: ErrorKind::Internal | ErrorKind::DeviceLost, .. })
-        );
+        // The first product comes after the other probes, and stands in for the later ones.
+        let is_optional = !self.figures.products.is_empty();
+        let outcome =
+            if is_optional { self.check_deadline() } else { Ok(()) }.and_then(|()| probe(self));
+        self.met_a_fault |= match outcome {
+            Ok(()) | Err(Error::Unsupported { .. }) => false,
+            Err(Error::Plugin { kind: ErrorKind::Internal | ErrorKind::DeviceLost, .. }) => true,
+            // Another program may be holding the device's memory.
+            Err(_) => !is_optional,
+        };
         tracing::debug!(
             "{}: calibrating {name}: {outcome:?} at {:?}",
             self.device,

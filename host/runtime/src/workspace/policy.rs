@@ -129,7 +129,8 @@ impl Policy {
             {
                 continue;
             }
-            let limit = limits.iter().rfind(|(other, _)| *other == device).map(|(_, bytes)| *bytes);
+            let limit = limits.iter().rfind(|(other, _)| *other == device || same_hardware(other));
+            let limit = limit.map(|(_, bytes)| *bytes);
             members.push(Member { limit, preferred: Some(&device) == preferred.as_ref(), device });
         }
         Ok(members)

@@ -170,6 +170,8 @@ impl Device for Pretender {
         _: Cancel,
     ) -> Result<Arc<Program>> {
         self.enter("compile");
+        let warm_up = std::mem::take(&mut self.spec.warm_up);
+        std::thread::sleep(std::time::Duration::from_secs_f64(warm_up));
         let (mut steps, mut scratch, mut spoilt) = (Vec::new(), Vec::new(), Vec::new());
         for group in &subgraph.groups {
             check_disjoint(&group.nodes)?;

@@ -25,6 +25,8 @@ pub struct Spec {
     pub is_reduced: bool,
     /// It claims to import the host's memory, and then refuses to.
     pub claims_import: bool,
+    /// Seconds that its first `compile` takes, as a cold compiler's does.
+    pub warm_up: f64,
     /// The call in which it panics.
     pub panics_in: String,
     /// What its `prepare` does: `fuse`, or a fault: `reverse`, `drop` or `elide`.
@@ -62,6 +64,7 @@ impl Default for Spec {
             claims_all: false,
             is_reduced: false,
             claims_import: false,
+            warm_up: 0.0,
             panics_in: String::new(),
             prepare: String::new(),
             driver: "none".to_owned(),
