@@ -44,7 +44,11 @@ def test_every_form_of_a_prompt_gives_the_reference_reply(model: Model) -> None:
     assert model.encode(chat) == CASE["prompt_ids"]
     for prompt in [QUESTION, chat, CASE["prompt_ids"]]:
         reply = model.generate(prompt)
-        assert (reply.text, reply.generated_ids, reply.stop) == (ANSWER, CASE["greedy_ids"], "end token")
+        assert (reply.text, reply.generated_ids, reply.stop) == (
+            ANSWER,
+            CASE["greedy_ids"],
+            "end token",
+        )
     assert model.decode(CASE["greedy_ids"]) == ANSWER
 
 
