@@ -165,7 +165,7 @@ fn show(title: &str, walked: &Walked) -> io::Result<()> {
     for (name, ty) in piece.operands() {
         output::line(format_args!("  reads {name}: {ty}"))?;
     }
-    Ok(layout::paragraph(&fault.to_string(), 2)?)
+    layout::paragraph(&fault.to_string(), 2)
 }
 
 fn step_json((title, walked): &(String, Walked)) -> Json {
